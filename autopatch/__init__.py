@@ -1,0 +1,40 @@
+"""Makes torch.compile and Triton safe to use from threads and ranks.
+
+Installing the package is enough. These functions are for programs that want to ask or to steer;
+each imports what it needs, so that `import autopatch` costs nothing and changes nothing.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .registry import PatchStatus
+
+__version__ = "0.1.0"
+__all__ = ["AutopatchError", "install", "status", "uninstall"]
+
+
+class AutopatchError(RuntimeError):
+    """A bad variable or pin, or a warning that AUTOPATCH_STRICT made an error."""
+
+
+def install() -> None:
+    """Apply the patches, as the start-up hook does. Safe to call twice, and after torch was imported and configured."""
+    from . import lifecycle
+
+    lifecycle.install()
+
+
+def uninstall() -> None:
+    """Undo every patch. The calling thread keeps the settings that it sees. Call it while other threads are idle."""
+    from . import lifecycle
+
+    lifecycle.uninstall()
+
+
+def status() -> list[PatchStatus]:
+    """Each patch's `name`, `state` and `reason`."""
+    from . import lifecycle
+
+    return lifecycle.status()

@@ -1,0 +1,1 @@
+"""The doctor, the report and checks of the environment."""

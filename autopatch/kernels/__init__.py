@@ -1,0 +1,1 @@
+"""Triton: the tuning lock, the warm path, the allocator and pins."""

@@ -1,0 +1,1 @@
+"""Many processes: who am I, whose winner counts, whose cache folder is whose."""

@@ -1,0 +1,1 @@
+"""Where a setting goes. The rules are in docs/settings.md."""

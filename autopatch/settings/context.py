@@ -1,0 +1,143 @@
+"""What one context sees of the settings, and how much of it passes to a thread, a pool task or a compile.
+
+The state is a single ContextVar that holds an immutable View. So passing it on costs the same for any
+number of keys, needs no lock, and moves none of the application's own ContextVars.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal["assigned", "patch", "torch", "function"]
+
+
+class Value(NamedTuple):
+    value: Any
+    kind: Kind
+    origin: str
+    covered: Any = None  # what the context read before it overrode the setting
+
+
+Values = dict[Any, Value]  # by Setting
+
+
+class Scope:
+    """How long some values last. Closing it ends them in every context that they have reached."""
+
+    __slots__ = ("block", "open")
+
+    def __init__(self, block: object = None) -> None:
+        self.open = True
+        self.block = block  # the `config.patch`, if it is one
+
+
+Layer = tuple[Scope, Values]
+Layers = tuple[Layer, ...]  # the first match wins
+FOREVER = Scope()
+
+
+class Hold(Scope):
+    """While a pool task or a compile runs, it keeps the layers it began with, even if their scopes close."""
+
+    __slots__ = ("layers", "shared")
+
+    def __init__(self, layers: Layers, shared: Values | None) -> None:
+        self.open, self.block = True, None
+        self.layers = layers
+        self.shared = shared  # in a compile, the process-wide values as they were at its start
+
+    def keeps(self, scope: Scope) -> bool:
+        return any(held is scope for held, _ in self.layers)
+
+    def close(self) -> None:
+        self.open, self.layers, self.shared = False, (), None
+
+
+NO_HOLD = Hold((), None)
+
+
+class View:
+    __slots__ = ("hold", "inherited", "layers", "own")
+
+    def __init__(self, own: Layers, inherited: Layers, hold: Hold) -> None:
+        self.own, self.inherited, self.hold = own, inherited, hold
+        self.layers = own + inherited
+
+    def visible(self, layers: Layers) -> Layers:
+        for scope, _ in layers:
+            if not scope.open:
+                return tuple(layer for layer in layers if layer[0].open or self.hold.keeps(layer[0]))
+        return layers
+
+
+EMPTY = View((), (), NO_HOLD)
+current: ContextVar[View] = ContextVar("autopatch.settings", default=EMPTY)
+shared: Values = {}  # the main thread's assignments
+
+
+def show(own: Layers, inherited: Layers, hold: Hold) -> None:
+    # Falling back to EMPTY keeps a context on the fast paths once its last patch has ended.
+    current.set(View(own, inherited, hold) if own or inherited or hold is not NO_HOLD else EMPTY)
+
+
+def open_block(block: object, values: Values) -> Scope:
+    view, scope = current.get(), Scope(block)
+    current.set(View(((scope, values), *view.own), view.inherited, view.hold))
+    return scope
+
+
+def close_block(scope: Scope) -> None:
+    scope.open, scope.block = False, None
+    view = current.get()
+    show(view.visible(tuple(layer for layer in view.own if layer[0] is not scope)), view.inherited, view.hold)
+
+
+def for_thread(view: View) -> View:
+    """What a thread started from `view` begins with."""
+    layers = view.visible(view.layers)
+    if len(layers) > 8:  # a chain of threads that each assign must not grow without bound
+        layers = _merge_lasting(layers)
+    return View((), layers, view.hold if view.hold.open else NO_HOLD)
+
+
+def _merge_lasting(layers: Layers) -> Layers:
+    merged: list[Layer] = []
+    for scope, values in layers:
+        if merged and merged[-1][0] is scope:
+            merged[-1] = (scope, {**values, **merged[-1][1]})
+        else:
+            merged.append((scope, values))
+    return tuple(merged)
+
+
+def run_task(layers: Layers, frozen: Values | None, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a pool task with its submitter's values. What the task assigns stays with the worker."""
+    worker, hold = current.get(), Hold(layers, frozen)
+    token = current.set(view := View(worker.own, layers, hold))
+    try:
+        return task(*args, **kwargs)
+    finally:
+        hold.close()
+        if current.get() is view:
+            current.reset(token)
+        else:
+            show(current.get().own, worker.inherited, worker.hold)
+        del task, args, kwargs  # or a stored exception's traceback would keep them alive
+
+
+@contextmanager
+def compiling(carried: Values) -> Iterator[None]:
+    """Freeze what this context sees. `carried` ranks below the main thread's assignments."""
+    before = current.get()
+    frozen = before.hold.shared
+    hold = Hold(before.visible(before.layers), {**carried, **(shared if frozen is None else frozen)})
+    current.set(View(before.own, before.inherited, hold))
+    try:
+        yield
+    finally:
+        hold.close()
+        after = current.get()
+        show(before.visible(after.own), after.inherited, before.hold)

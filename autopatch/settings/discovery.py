@@ -1,0 +1,41 @@
+"""Finds torch's config modules: those that exist, and those imported later."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from .. import problems
+from ..edits import Edits, NotNeeded, expect, expect_function
+
+
+def require_per_context_settings(config_module: Any) -> None:
+    expect(config_module, "ConfigModule", "_ConfigEntry")
+    if getattr(config_module, "ContextVar", None) is not ContextVar:
+        raise NotNeeded("settings are process-wide in this torch")
+
+
+def loaded_configs() -> list[Any]:
+    base = getattr(sys.modules.get("torch.utils._config_module"), "ConfigModule", ())
+    # By type: isinstance would wake every lazy module.
+    found = {id(module): module for module in list(sys.modules.values()) if issubclass(type(module), base)}
+    return list(found.values())
+
+
+def for_every_config(config_module: Any, edits: Edits, visit: Callable[[Any], None]) -> None:
+    install = expect_function(config_module, "install_config_module", "module")
+
+    @edits.replacing(config_module, "install_config_module")
+    def install_and_visit(module: Any, *args: Any, **kwargs: Any) -> Any:
+        result = install(module, *args, **kwargs)
+        try:
+            if edits.active:
+                visit(module)
+        except Exception as error:  # we are inside the import of `module`
+            problems.suspect_later(f"{module.__name__} is left as torch made it: {type(error).__name__}: {error}")
+        return result
+
+    for module in loaded_configs():
+        visit(module)
