@@ -6,13 +6,14 @@ each imports what it needs, so that `import autopatch` costs nothing and changes
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .registry import PatchStatus
 
 __version__ = "0.1.0"
-__all__ = ["AutopatchError", "install", "status", "uninstall"]
+__all__ = ["AutopatchError", "install", "pin", "status", "uninstall"]
 
 
 class AutopatchError(RuntimeError):
@@ -38,3 +39,14 @@ def status() -> list[PatchStatus]:
     from . import lifecycle
 
     return lifecycle.status()
+
+
+def pin(kernel: object, /, **config: object) -> None:
+    """Make an autotuned Triton kernel use the first config of its grid that has these values, and time nothing.
+
+    `kernel` is the kernel, or its name as "module.function", with shell-style wildcards if you like.
+    """
+    from .kernels import pinning
+
+    caller = sys._getframe(1)
+    pinning.pin(kernel, config, f"autopatch.pin at {caller.f_code.co_filename}:{caller.f_lineno}")

@@ -40,7 +40,7 @@ PATCHES = (
         "settings-threads",
         "threads and pool tasks inherit settings",
         "settings.threads",
-        {CONFIG: "apply_for_torch"},
+        {CONFIG: "apply_for_torch", "triton": "apply_for_triton"},
     ),
     Patch(
         "settings-compile",
@@ -56,9 +56,62 @@ PATCHES = (
         {CONFIG: "apply"},
     ),
     Patch(
+        "autotune-choice",
+        "pins, recording and agreement between ranks",
+        "kernels.choice",
+        {"triton": "apply"},
+    ),
+    Patch(
         "autotune-lock",
         "Triton's autotuner is safe from threads",
         "kernels.lock",
         {"triton": "apply"},
+    ),
+    Patch(
+        "autotune-fast-path",
+        "a launch whose config is known takes no lock",
+        "kernels.fast_path",
+        {"triton": "apply"},
+        requires="autotune-lock",
+    ),
+    Patch(
+        "inductor-pins",
+        "pins with no key hold under torch.compile",
+        "kernels.inductor_pins",
+        {"torch._higher_order_ops.triton_kernel_wrap": "apply"},
+    ),
+    Patch(
+        "triton-allocator",
+        "set_allocator reaches other threads",
+        "kernels.allocator",
+        {"triton": "apply"},
+    ),
+    Patch(
+        "triton-kernel-load",
+        "no thread sees a half-loaded kernel",
+        "kernels.loading",
+        {"triton": "apply"},
+    ),
+    Patch(
+        "triton-cache-io",
+        "passing cache folder errors are retried",
+        "kernels.cache_io",
+        {"triton": "apply"},
+    ),
+    Patch(
+        "rank-store",
+        "rank 0 serves a tcp:// store",
+        "ranks.stores",
+        {"torch.distributed": "serve_from_rank_zero"},
+    ),
+    Patch(
+        "rank-caches",
+        "each rank has its own cache folders",
+        "ranks.caches",
+        {
+            "torch.distributed": "apply_to_distributed",
+            "torch._inductor.runtime.cache_dir_utils": "apply_to_inductor",
+            "triton": "apply_to_triton",
+        },
     ),
 )

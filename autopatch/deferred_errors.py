@@ -6,6 +6,7 @@ from typing import Any
 
 from . import problems
 from .edits import Edits, expect_function
+from .ranks import caches
 from .settings import environment
 
 
@@ -15,6 +16,7 @@ def check_at_compile(dynamo: Any, edits: Edits) -> None:
     @edits.replacing(dynamo, "optimize")
     def checked_optimize(*args: Any, **kwargs: Any) -> Any:
         environment.check_before_compile()
+        caches.require_rank()
         problems.raise_deferred()
         return optimize(*args, **kwargs)
 

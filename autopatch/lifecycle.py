@@ -8,6 +8,7 @@ from types import ModuleType
 from . import options, problems, registry
 from .catalog import PATCHES
 from .locks import ForkSafeLock
+from .ranks import identity
 from .registry import PatchStatus
 
 _lock = ForkSafeLock()
@@ -36,7 +37,7 @@ def install() -> None:
         options.current = chosen = options.parse()
         if chosen.enabled:
             problems.reset(be_strict=chosen.strict)
-            _check_environment()
+            _check_environment(chosen)
             registry.start(chosen.disable)
             _installed = True
         _disarm_hook()
@@ -65,9 +66,14 @@ def status() -> list[PatchStatus]:
     ]
 
 
-def _check_environment() -> None:
+def _check_environment(chosen: options.Options) -> None:
     for message in options.unknown_variables():
         problems.suspect(message)
+    identity.check(chosen)
+    if chosen.pins or chosen.record or "autopatch.pins.table" in sys.modules:
+        from .pins import table
+
+        table.load(chosen)
 
 
 def _hook_is_armed() -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from . import AutopatchError
@@ -24,6 +25,7 @@ CONFIG_MODULES = {
     "serialization": "torch.utils.serialization.config",
 }
 BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+STDERR = "stderr"
 
 
 class ConfigItem(NamedTuple):
@@ -45,6 +47,18 @@ class Options(NamedTuple):
     disable: tuple[str, ...] = ()
     strict: bool = False
     autotune_wait: float = 60.0
+    pins: tuple[str, ...] = ()
+    record: str | None = None
+    unpinned: str = "tune"
+    ranks: str | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    store: str | None = None
+    report: str | None = None  # STDERR or a file
+
+    @property
+    def rank_mode(self) -> str:
+        return self.ranks or ("spmd" if self.store else "off")
 
 
 current = Options()
@@ -110,6 +124,28 @@ def _items(text: str, separator: str = ",") -> list[str]:
     return [item for item in map(tidy, text.split(separator)) if item]
 
 
+def _path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))  # now, since the program may change directory
+
+
+def _store(text: str) -> str:
+    from urllib.parse import unquote, urlsplit
+
+    scheme, _, rest = text.partition("://")
+    if scheme.lower() == "file" and rest:
+        return f"file://{_path(unquote(rest))}"
+    with suppress(ValueError):
+        if scheme.lower() == "tcp" and (address := urlsplit(text)).hostname and address.port:
+            return f"tcp://{address.netloc}"
+    raise ValueError("expected file:///PATH or tcp://HOST:PORT")
+
+
+def _report(text: str) -> str | None:
+    if text.lower() in BOOLEANS:
+        return STDERR if BOOLEANS[text.lower()] else None
+    return _path(text)
+
+
 def _config(text: str) -> tuple[ConfigItem, ...]:
     items = []
     # A comma inside a quoted value is part of the value.
@@ -141,6 +177,14 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "disable": _patch_names,
     "strict": _boolean,
     "autotune_wait": _seconds,
+    "pins": lambda text: tuple(map(_path, _items(text, os.pathsep))),
+    "record": _path,
+    "unpinned": _one_of("tune", "first", "error"),
+    "ranks": lambda text: "off" if BOOLEANS.get(text.lower()) is False else _one_of("off", "spmd", "mpmd")(text),
+    "rank": _whole_number(0),
+    "world_size": _whole_number(1),
+    "store": _store,
+    "report": _report,
 }
 VARIABLES = tuple(map(variable_for, Options._fields))
 

@@ -16,6 +16,7 @@ class TunerState:
         key, states = id(tuner), by_tuner_id
         self.tuner = weakref.ref(tuner, lambda _: states.pop(key, None))
         self.thread = threading.local()
+        self.plan: Any = None  # the warm path's
 
 
 by_tuner_id: dict[int, TunerState] = {}
@@ -41,6 +42,14 @@ class _PerThread:
         vars(state_of(tuner).thread).pop(self.name, None)
 
 
+class _Arguments(_PerThread):
+    """`nargs`. The warm path stores the bare tuple, since hardly any launch looks at it."""
+
+    def __get__(self, tuner: Any, owner: type | None = None) -> Any:
+        value = super().__get__(tuner, owner)
+        return dict(zip(tuner.arg_names, value, strict=False)) if type(value) is tuple else value
+
+
 class _OwnOrLatest:
     """The outcome of this thread's last launch, or else of any thread's."""
 
@@ -64,7 +73,7 @@ class _OwnOrLatest:
 
 
 def make_private(tuner_class: type, edits: Edits) -> None:
-    edits.set(tuner_class, "nargs", _PerThread("nargs", idle=lambda: None))
+    edits.set(tuner_class, "nargs", _Arguments("nargs", idle=lambda: None))
     edits.set(tuner_class, "restore_copies", _PerThread("restore_copies", idle=dict))
     for name in ("best_config", "configs_timings", "bench_time"):
         edits.set(tuner_class, name, _OwnOrLatest(name))

@@ -1,4 +1,4 @@
-"""Finds torch's config modules: those that exist, and those imported later."""
+"""Finds where upstream keeps settings: whether per context, and in which config modules, now or later."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ def require_per_context_settings(config_module: Any) -> None:
     expect(config_module, "ConfigModule", "_ConfigEntry")
     if getattr(config_module, "ContextVar", None) is not ContextVar:
         raise NotNeeded("settings are process-wide in this torch")
+
+
+def require_per_context_allocator(triton: Any) -> Any:
+    allocation = triton.runtime._allocation
+    expect(allocation, "_allocator")
+    if getattr(allocation, "ContextVar", None) is not ContextVar:
+        raise NotNeeded("the allocator is process-wide in this Triton")
+    return allocation
 
 
 def loaded_configs() -> list[Any]:

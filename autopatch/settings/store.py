@@ -74,6 +74,13 @@ class Setting:
                 own = (*own, (FOREVER, {self: new}))
         context.show(own, view.inherited, view.hold)
 
+    def clear(self) -> None:
+        """Take back this context's assignment."""
+        view = current.get()
+        if assignments_are_shared():
+            shared.pop(self, None)
+        context.show(self._without(view.own), view.inherited, view.hold)
+
     def borrow(self, value: Any) -> None:
         """A write by torch's own code: it lasts until torch writes the old value back, or the compile ends."""
         view = current.get()

@@ -11,13 +11,18 @@ from typing import Any
 
 from ..edits import Edits, expect_function
 from .context import EMPTY, current, for_thread, run_task
-from .discovery import require_per_context_settings
+from .discovery import require_per_context_allocator, require_per_context_settings
 
 _applied_with: Edits | None = None
 
 
 def apply_for_torch(config_module: Any, edits: Edits) -> None:
     require_per_context_settings(config_module)
+    _apply(edits)
+
+
+def apply_for_triton(triton: Any, edits: Edits) -> None:
+    require_per_context_allocator(triton)
     _apply(edits)
 
 
