@@ -15,6 +15,7 @@ class Patch(NamedTuple):
 
 CONFIG = "torch.utils._config_module"
 CONVERT_FRAME = "torch._dynamo.convert_frame"
+SYMBOLIC_TRACE = "torch.fx._symbolic_trace"
 
 # Where two patches wrap one function, the later one is the outer wrapper.
 PATCHES = (
@@ -54,6 +55,52 @@ PATCHES = (
         "limits and settings come from the environment",
         "settings.environment",
         {CONFIG: "apply"},
+    ),
+    Patch(
+        "keep-global-state",
+        "a compile keeps other threads' dtype changes",
+        "compile.global_state",
+        {CONVERT_FRAME: "apply"},
+    ),
+    Patch(
+        "compile-once",
+        "threads that miss together share one compile",
+        "compile.once",
+        {CONVERT_FRAME: "apply"},
+    ),
+    Patch(
+        "tracing-flags",
+        "is_compiling() and its kin are per thread",
+        "compile.flags",
+        {"torch.compiler": "apply_to_compiler", SYMBOLIC_TRACE: "apply_to_fx"},
+    ),
+    Patch(
+        "fx-turns",
+        "an FX trace does not disturb other threads",
+        "compile.fx_turns",
+        {SYMBOLIC_TRACE: "apply_to_fx", CONVERT_FRAME: "apply_to_dynamo"},
+    ),
+    Patch(
+        "cudagraph-threads",
+        "reduce-overhead works on any thread",
+        "compile.cudagraphs",
+        {"torch._inductor.cudagraph_trees": "apply"},
+    ),
+    Patch(
+        "inductor-autotune-lock",
+        "inductor's autotuner is safe from threads",
+        "compile.inductor_tuner",
+        {"torch._inductor.runtime.triton_heuristics": "apply"},
+    ),
+    Patch(
+        "late-compile",
+        "threads can compile after main has returned",
+        "compile.late",
+        {
+            "torch": "import_pools_in_time",
+            "torch._inductor.async_compile": "apply_to_async_compile",
+            "torch._inductor.select_algorithm": "apply_to_select_algorithm",
+        },
     ),
     Patch(
         "autotune-choice",

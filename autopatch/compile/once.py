@@ -1,0 +1,129 @@
+"""Patch `compile-once`: threads that miss the cache together share one compile.
+
+Dynamo does not look at its cache again after it has waited for `compile_lock`. We do, with the
+entries' own guards, and hand a waiter exactly what a lookup at that moment would have found.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import weakref
+from typing import Any, NamedTuple
+
+from .. import journal
+from ..edits import Edits, expect, expect_function, expect_tested
+from ..locks import after_fork
+from ..own_frames import part_of_convert_frame
+from . import fx_turns
+from .stand_ins import StandIns
+
+TESTED = ("2.8", "2.9", "2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
+_DEFAULT_REGION = -1
+
+
+class _Lookup(NamedTuple):
+    """What dynamo's lookup goes by, besides the guards."""
+
+    backend: Any
+    region: int
+
+    def would_find(self, entry: _Lookup) -> bool:
+        return entry.region in (self.region, _DEFAULT_REGION) and (
+            entry.backend is self.backend or (type(entry.backend) is type(self.backend) and entry.backend == self.backend)
+        )
+
+
+class _Compiles:
+    """Used only under `compile_lock`."""
+
+    def __init__(self, native: Any) -> None:
+        self._native = native
+        self.forget()
+
+    def forget(self) -> None:
+        self._unfiled: Any = type(None)  # a weak reference to the newest result
+        self._unfiled_by = 0
+        self._lent: set[tuple[int, int, int]] = set()
+
+    def note(self, guarded_code: Any, lookup: _Lookup) -> None:
+        guarded_code.guard_manager._autopatch_lookup = lookup
+        self._unfiled, self._unfiled_by = weakref.ref(guarded_code), threading.get_ident()
+        self._lent.clear()
+
+    def wait_until_filed(self) -> None:
+        """Dynamo's C code files a result in the cache a moment after the lock is released."""
+        deadline = time.monotonic() + 2  # in case an interrupt made that thread drop the result
+        while self._unfiled_by != threading.get_ident() and time.monotonic() < deadline:
+            result = self._unfiled()
+            if result is None or result.guard_manager.cache_entry is not None:
+                break
+            del result
+            time.sleep(0.0002)
+        self._unfiled = type(None)
+
+    def find(self, frame: Any, lookup: _Lookup) -> Any:
+        entries = [
+            (filed.region != lookup.region, entry)
+            for entry in self._native._debug_get_cache_entry_list(frame.f_code)
+            if (filed := getattr(entry.guard_manager, "_autopatch_lookup", None)) and lookup.would_find(filed)
+        ]
+        for _, entry in sorted(entries, key=lambda pair: pair[0]):
+            guards, code = entry.guard_manager, entry.code
+            # A second miss with nothing new in between is no race: dynamo's lookup disagrees with us, and it wins.
+            loan = threading.get_ident(), id(code), fx_turns.traces_ended
+            if code is not None and loan not in self._lent and guards.check(frame.f_locals):
+                self._lent.add(loan)
+                return code, guards, entry.compile_id
+        return None
+
+
+def apply(convert_frame: Any, edits: Edits) -> None:
+    torch = sys.modules["torch"]
+    expect_tested("torch", torch.__version__, TESTED)
+    expect(convert_frame, "CatchErrorsWrapper", "ConvertFrameAssert", "GuardedCode", "wrap_guarded_code")
+    native = torch._C._dynamo.eval_frame
+    expect(native, "_debug_get_cache_entry_list")
+    on_miss = expect_function(convert_frame.CatchErrorsWrapper, "__call__", "self", "frame")
+    under_lock = expect_function(convert_frame.ConvertFrameAssert, "__call__", "self", "frame")
+    current_region = getattr(native, "get_eval_frame_isolate_recompiles_id", lambda: _DEFAULT_REGION)
+    stand_ins, compiles, thread = StandIns(convert_frame, native, edits), _Compiles(native), threading.local()
+    after_fork(compiles.forget)
+
+    @edits.replacing(convert_frame.CatchErrorsWrapper, "__call__")
+    @part_of_convert_frame
+    def note_lookup(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Now, because up to torch 2.14 another thread's call changes the region while this one waits.
+        outer, thread.lookup = getattr(thread, "lookup", None), _Lookup(_backend_of(self), current_region())
+        try:
+            return on_miss(self, *args, **kwargs)
+        finally:
+            thread.lookup = outer
+
+    @edits.replacing(convert_frame.ConvertFrameAssert, "__call__")
+    @part_of_convert_frame
+    def reuse_or_compile(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        lookup = getattr(thread, "lookup", None)
+        # With compiler collectives, a rank that skipped a compile would leave the others waiting.
+        if lookup is None or convert_frame.config.enable_compiler_collectives:
+            return under_lock(self, frame, *args, **kwargs)
+        compiles.wait_until_filed()
+        if found := compiles.find(frame, lookup):
+            code, guards, compile_id = found
+            journal.count(journal.functions, journal.function_name(frame.f_code), duplicates_avoided=1)
+            annotation = f"Torch-Compiled Region: {compile_id}"
+            return convert_frame.wrap_guarded_code(
+                convert_frame.GuardedCode(code, stand_ins.make(guards), compile_id, annotation)
+            )
+        result = under_lock(self, frame, *args, **kwargs)
+        if result.guarded_code is not None:
+            compiles.note(result.guarded_code, lookup)
+        return result
+
+
+def _backend_of(callback: Any) -> Any:
+    link = "_torchdynamo_orig_backend" if hasattr(callback, "_torchdynamo_orig_backend") else "_torchdynamo_orig_callable"
+    while hasattr(callback, link):
+        callback = getattr(callback, link)
+    return callback

@@ -1,0 +1,81 @@
+"""Cache entries that run a waiter's one call and never match again.
+
+Dynamo can run compiled code for a miss only by filing a new entry. Giving it the original's guards
+would count against the limits, and would escape invalidation, which knows one entry for each guard.
+A stand-in sinks behind the real entries as they are hit, so warm lookups do not pass it.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from ..edits import Edits, expect, expect_function
+
+
+def _never(_: object) -> bool:
+    return False
+
+
+class StandIns:
+    def __init__(self, convert_frame: Any, native: Any, edits: Edits) -> None:
+        guards = sys.modules["torch._dynamo.guards"]
+        expect(guards, "DeletedGuardManagerWrapper", "CheckFunctionManager")
+
+        class StandIn(guards.DeletedGuardManagerWrapper):  # type: ignore[misc, name-defined]
+            def __init__(self) -> None:
+                super().__init__("autopatch ran one waiting call through this entry")
+                try:
+                    self.root.add_lambda_guard(_never, [self.invalidation_reason], None)
+                except TypeError:  # older releases take no user stack
+                    self.root.add_lambda_guard(_never, [self.invalidation_reason])
+                self.diff_guard_root = self.root  # what skip_guard_eval_unsafe checks
+
+            def populate_diff_guard_manager(self) -> None:
+                """Keep the guard that fails."""
+
+        self._class = StandIn
+        StandIn()  # decline now, if it cannot be built
+        self._leave_out_of_counts(convert_frame, native, edits)
+        self._leave_out_of_reasons(guards, edits)
+        self._retire_with_original(guards.CheckFunctionManager, edits)
+
+    def make(self, original: Any) -> Any:
+        stand_in = self._class()
+        vars(original).setdefault("_autopatch_stand_ins", []).append(stand_in)
+        return stand_in
+
+    def _leave_out_of_counts(self, convert_frame: Any, native: Any, edits: Edits) -> None:
+        compute_cache_size = expect_function(convert_frame, "compute_cache_size", "frame")
+
+        def real(entries: list[Any]) -> list[Any]:
+            return [entry for entry in entries if not isinstance(entry.guard_manager, self._class)]
+
+        @edits.replacing(convert_frame, "compute_cache_size")
+        def count_real_entries(frame: Any, entries: Any, *total: int) -> Any:
+            in_every_region = real(native._debug_get_cache_entry_list(frame.f_code))
+            if total:
+                return compute_cache_size(frame, real(entries), len(in_every_region))
+            chain = None  # up to torch 2.12, a linked list
+            for entry in in_every_region:
+                chain = SimpleNamespace(guard_manager=entry.guard_manager, next=chain)
+            return compute_cache_size(frame, chain)
+
+    def _leave_out_of_reasons(self, guards: Any, edits: Edits) -> None:
+        get_reason = expect_function(guards, "get_guard_fail_reason", "guard_manager")
+
+        @edits.replacing(guards, "get_guard_fail_reason")
+        def reason_of_real_entry(guard_manager: Any, *args: Any, **kwargs: Any) -> Any:
+            return "" if isinstance(guard_manager, self._class) else get_reason(guard_manager, *args, **kwargs)
+
+    def _retire_with_original(self, manager_class: Any, edits: Edits) -> None:
+        """Or the stand-ins would keep the compiled graph alive after its module is gone."""
+        invalidate = expect_function(manager_class, "invalidate", "self")
+
+        @edits.replacing(manager_class, "invalidate")
+        def invalidate_with_stand_ins(manager: Any, *args: Any, **kwargs: Any) -> None:
+            for stand_in in getattr(getattr(manager, "guard_manager", None), "_autopatch_stand_ins", ()):
+                if stand_in.cache_entry is not None and stand_in.extra_state is not None:
+                    stand_in.extra_state.invalidate(stand_in.cache_entry, stand_in)
+            invalidate(manager, *args, **kwargs)
