@@ -10,10 +10,12 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .diagnostics.report import Report
     from .registry import PatchStatus
+    from .settings.explain import Explanation
 
 __version__ = "0.1.0"
-__all__ = ["AutopatchError", "install", "pin", "status", "uninstall"]
+__all__ = ["AutopatchError", "explain", "install", "pin", "report", "status", "uninstall"]
 
 
 class AutopatchError(RuntimeError):
@@ -50,3 +52,17 @@ def pin(kernel: object, /, **config: object) -> None:
 
     caller = sys._getframe(1)
     pinning.pin(kernel, config, f"autopatch.pin at {caller.f_code.co_filename}:{caller.f_lineno}")
+
+
+def explain(setting: str) -> Explanation:
+    """What this thread reads for a setting such as "dynamo.recompile_limit": its `value`, `rule` and `origin`."""
+    from .settings import explain
+
+    return explain.explain(setting)
+
+
+def report() -> Report:
+    """Patches, changed settings, compiles, limit hits, tunings and unused pins in this process, ready for JSON."""
+    from .diagnostics import report
+
+    return report.build()

@@ -27,13 +27,13 @@ PATCHES = (
     ),
     Patch(
         "deferred-errors",
-        "errors found during an import are raised later",
+        "errors found at import are raised later",
         "deferred_errors",
         {"torch._dynamo": "check_at_compile", "triton": "check_at_tuning"},
     ),
     Patch(
         "settings-store",
-        "the main thread's settings reach every thread",
+        "main-thread settings reach every thread",
         "settings.config_modules",
         {CONFIG: "apply"},
     ),
@@ -52,20 +52,26 @@ PATCHES = (
     ),
     Patch(
         "settings-env",
-        "limits and settings come from the environment",
+        "limits come from the environment",
         "settings.environment",
         {CONFIG: "apply"},
     ),
     Patch(
         "keep-global-state",
-        "a compile keeps other threads' dtype changes",
+        "a compile keeps others' dtype changes",
         "compile.global_state",
         {CONVERT_FRAME: "apply"},
     ),
     Patch(
         "compile-once",
-        "threads that miss together share one compile",
+        "threads that miss together compile once",
         "compile.once",
+        {CONVERT_FRAME: "apply"},
+    ),
+    Patch(
+        "limit-report",
+        "a recompile limit hit is explained",
+        "compile.limit_hits",
         {CONVERT_FRAME: "apply"},
     ),
     Patch(
@@ -116,7 +122,7 @@ PATCHES = (
     ),
     Patch(
         "autotune-fast-path",
-        "a launch whose config is known takes no lock",
+        "a warm launch takes no lock",
         "kernels.fast_path",
         {"triton": "apply"},
         requires="autotune-lock",

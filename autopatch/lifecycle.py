@@ -7,6 +7,7 @@ from types import ModuleType
 
 from . import options, problems, registry
 from .catalog import PATCHES
+from .diagnostics import allocator_conf
 from .locks import ForkSafeLock
 from .ranks import identity
 from .registry import PatchStatus
@@ -40,6 +41,10 @@ def install() -> None:
             _check_environment(chosen)
             registry.start(chosen.disable)
             _installed = True
+            if chosen.report:
+                from .diagnostics import exit_report
+
+                exit_report.arrange()
         _disarm_hook()
 
 
@@ -48,6 +53,7 @@ def uninstall() -> None:
     with _lock:
         _disarm_hook()
         registry.stop()
+        options.current = options.Options()
         _installed = False
 
 
@@ -67,7 +73,7 @@ def status() -> list[PatchStatus]:
 
 
 def _check_environment(chosen: options.Options) -> None:
-    for message in options.unknown_variables():
+    for message in options.unknown_variables() + allocator_conf.at_import():
         problems.suspect(message)
     identity.check(chosen)
     if chosen.pins or chosen.record or "autopatch.pins.table" in sys.modules:

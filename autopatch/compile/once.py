@@ -31,7 +31,8 @@ class _Lookup(NamedTuple):
 
     def would_find(self, entry: _Lookup) -> bool:
         return entry.region in (self.region, _DEFAULT_REGION) and (
-            entry.backend is self.backend or (type(entry.backend) is type(self.backend) and entry.backend == self.backend)
+            entry.backend is self.backend
+            or (type(entry.backend) is type(self.backend) and entry.backend == self.backend)
         )
 
 
@@ -123,7 +124,9 @@ def apply(convert_frame: Any, edits: Edits) -> None:
 
 
 def _backend_of(callback: Any) -> Any:
-    link = "_torchdynamo_orig_backend" if hasattr(callback, "_torchdynamo_orig_backend") else "_torchdynamo_orig_callable"
+    link = (
+        "_torchdynamo_orig_backend" if hasattr(callback, "_torchdynamo_orig_backend") else "_torchdynamo_orig_callable"
+    )
     while hasattr(callback, link):
         callback = getattr(callback, link)
     return callback

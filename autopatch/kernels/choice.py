@@ -24,7 +24,7 @@ from .state import state_of
 
 class Chooser(MutableMapping[Any, Any]):
     def __init__(self, tuner: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self._cache = vars(tuner)["cache"]
+        self._cache: MutableMapping[Any, Any] = vars(tuner)["cache"]
         self._call = tuner, args, kwargs
         self._launch: Launch | None = None  # set by the launch's one miss
         self._key: Any = None

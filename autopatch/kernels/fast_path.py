@@ -6,11 +6,13 @@ It has to find the key that `Autotuner.run` would make, so it applies only to ve
 from __future__ import annotations
 
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from ..edits import Edits, Untested, expect_tested
 from ..own_frames import never_compiled
 from .state import by_tuner_id, state_of
+
+T = TypeVar("T")
 
 TESTED = ("3.4", "3.5", "3.6", "3.7", "3.8", "3.9")
 _MOST_REMEMBERED = 256
@@ -49,7 +51,7 @@ def _snapshot(names: Any) -> Any:
     return names.copy() if hasattr(names, "copy") else names
 
 
-def _remember(memory: dict[Any, Any], key: Any, value: Any) -> Any:
+def _remember(memory: dict[Any, T], key: Any, value: T) -> T:
     if len(memory) >= _MOST_REMEMBERED:
         memory.clear()
     memory[key] = value

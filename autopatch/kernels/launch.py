@@ -60,7 +60,7 @@ class Launch:
     @cached_property
     def dtypes(self) -> tuple[str, ...]:
         """In the order of the kernel's parameters, however they were passed."""
-        values = (self.arguments.get(name) for name in self.tuner.arg_names)
+        values = (self.arguments[name] for name in self.tuner.arg_names if name in self.arguments)
         return tuple(str(value.dtype).removeprefix("torch.") for value in values if hasattr(value, "dtype"))
 
     @cached_property

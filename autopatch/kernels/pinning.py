@@ -14,6 +14,7 @@ from .state import by_tuner_id
 
 # By function and not by name: kernels made by one factory share a name.
 _by_function: weakref.WeakKeyDictionary[Any, Pin] = weakref.WeakKeyDictionary()
+_matched: set[Pin] = set()
 
 
 def pin(kernel: Any, config: dict[str, Any], where: str) -> None:
@@ -40,7 +41,7 @@ def pinned_config(launch: Launch) -> Any:
     found = _by_function.get(launch.tuner.base_fn) or table.from_code.find(launch) or table.from_files.find(launch)
     if found is None:
         return None
-    table.matched.add(found)
+    _matched.add(found)
     for config in launch.valid_configs:
         if has_values(config, found.config):
             return config
@@ -50,6 +51,11 @@ def pinned_config(launch: Launch) -> Any:
         topic=(found, launch.kernel),
     )
     return None
+
+
+def unmatched() -> list[Pin]:
+    pins = [*table.from_files.pins.values(), *table.from_code.pins.values(), *_by_function.values()]
+    return [pin for pin in pins if pin not in _matched]
 
 
 def warn_of_impossible_keys(launch: Launch) -> None:

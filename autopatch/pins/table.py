@@ -84,7 +84,6 @@ def _specificity(pin: Pin) -> tuple[bool, int, int]:
 
 from_files = PinTable()
 from_code = PinTable()
-matched: set[Pin] = set()
 
 
 def load(options: Options) -> None:
@@ -92,9 +91,7 @@ def load(options: Options) -> None:
     if options.record:
         record.check(options.record)
     # A run may replay the file that it records to, and the first such run finds nothing there.
-    paths = [path for path in options.pins if path != options.record or (os.path.exists(path) and os.path.getsize(path))]
+    paths = [
+        path for path in options.pins if path != options.record or (os.path.exists(path) and os.path.getsize(path))
+    ]
     from_files = PinTable(pin for path in paths for pin in file.load(path))
-
-
-def unmatched() -> list[Pin]:
-    return [pin for table in (from_files, from_code) for pin in list(table.pins.values()) if pin not in matched]

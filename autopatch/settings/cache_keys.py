@@ -50,4 +50,4 @@ def forget_cached_keys() -> None:
             state["_is_dirty"] = True
         for name, stale in (("_hash_dirty_var", True), ("_get_dict_dirty_keys_var", None)):
             if name in state:
-                state[name] = ContextVar(state[name].name, default=stale)  # noqa: B039
+                state[name] = ContextVar(state[name].name, default=stale)

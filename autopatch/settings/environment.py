@@ -7,15 +7,18 @@ and ranks below anything that code assigns.
 from __future__ import annotations
 
 import sys
+import threading
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
-from .. import AutopatchError, options, problems
+from .. import AutopatchError, journal, options, problems
 from ..edits import Edits, expect, expect_function
 from ..options import setting_name, split_setting, variable_for
 from .cache_keys import forget_cached_keys
 from .discovery import for_every_config
 from .origins import find_writer
+from .store import Setting, assignments_are_shared
 from .values import convert
 
 DYNAMO = "torch._dynamo.config"
@@ -116,6 +119,12 @@ def _watch_assignments(config_class: Any, edits: Edits) -> None:
         if entry is None or entry.alias is not None or (writer := find_writer()) is None:
             return
         setting = setting_name(self.__name__, name)
+        private = isinstance(entry.user_override, Setting | ContextVar) and not assignments_are_shared()
+        thread, is_default = (
+            threading.get_ident() if private else None,
+            journal.scalar(value) == journal.scalar(entry.default),
+        )
+        journal.note_assignment(setting, value, writer.origin, thread, is_default=is_default)
         if name in LIMITS and setting in sources and value != entry.env_value_default:
             problems.warn_once(
                 f"{writer.origin} sets {setting} to {value!r}, which overrides "

@@ -8,9 +8,7 @@ from types import FrameType
 from typing import NamedTuple
 
 # These assign on their caller's behalf, so the caller decides.
-_PLUMBING = {
-    ("torch.utils._config_module", name) for name in ("__setattr__", "_set_alias_val", "_set_raw_values")
-}
+_PLUMBING = {("torch.utils._config_module", name) for name in ("__setattr__", "_set_alias_val", "_set_raw_values")}
 _PUBLIC_SETTERS = {
     ("torch.utils._config_module", "load_config"),
     ("torch", "use_deterministic_algorithms"),

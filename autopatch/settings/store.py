@@ -123,7 +123,9 @@ class Setting:
         for index, (scope, values) in enumerate(view.own):
             if self in values and scope.block is not None:
                 above = self._without(view.own[:index])
-                context.show((*above, (scope, {**values, self: new}), *view.own[index + 1 :]), view.inherited, view.hold)
+                context.show(
+                    (*above, (scope, {**values, self: new}), *view.own[index + 1 :]), view.inherited, view.hold
+                )
                 return True
         return False
 

@@ -1,0 +1,56 @@
+"""The `autopatch` command. It never imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+
+from . import AutopatchError, __version__
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="autopatch", description="torch.compile and Triton, safe from threads.")
+    parser.add_argument("--version", action="version", version=f"autopatch {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    doctor = commands.add_parser("doctor", help="check the installation, with live probes off and on")
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    pins = commands.add_parser("pins", help="work with pin files").add_subparsers(dest="action", required=True)
+    check = pins.add_parser("check", help="validate pin files, alone and together")
+    check.add_argument("files", nargs="+", metavar="FILE")
+    args = parser.parse_args(argv)
+    try:
+        return _doctor(as_json=args.json) if args.command == "doctor" else _check_pins(args.files)
+    except AutopatchError as error:
+        print(f"autopatch: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _doctor(*, as_json: bool) -> int:
+    from .diagnostics.doctor import examine
+    from .diagnostics.render import render, wants_colour
+
+    live = sys.stderr.isatty()
+
+    def progress(done: int, total: int) -> None:
+        if live:
+            print(f"\rRunning probes with autopatch off and on... {done}/{total}", end="", file=sys.stderr, flush=True)
+
+    print("Running probes with autopatch off and on...", end="" if live else "\n", file=sys.stderr, flush=True)
+    findings = examine(progress)
+    if live:
+        print("\r" + " " * 60 + "\r", end="", file=sys.stderr, flush=True)
+    print(json.dumps(findings, indent=2) if as_json else render(findings, colour=wants_colour(sys.stdout)))
+    return 0 if findings["ok"] else 1
+
+
+def _check_pins(paths: list[str]) -> int:
+    from .pins import file, table
+
+    loaded = {path: file.load(path) for path in paths}
+    table.PinTable(pin for pins in loaded.values() for pin in pins)
+    for path, pins in loaded.items():
+        print(f"{path}: valid, {len(pins)} pin{'' if len(pins) == 1 else 's'}")
+    return 0

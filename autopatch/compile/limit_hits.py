@@ -1,0 +1,61 @@
+"""Patch `limit-report`: counts compiles, and explains each function's first hit of a recompile limit."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from .. import journal, options, problems
+from ..edits import Declined, Edits, expect_function
+from ..settings.explain import explain
+from ..settings.origins import thread_name
+
+
+def apply(convert_frame: Any, edits: Edits) -> None:
+    exceeds = expect_function(convert_frame, "exceeds_recompile_limit", "cache_size")
+    caller = expect_function(convert_frame, "_compile", "code").__code__
+    if not {"code", "recompile_reason"} <= {*caller.co_varnames, *caller.co_cellvars}:
+        raise Declined("convert_frame._compile does not keep a recompile_reason")
+
+    @edits.replacing(convert_frame, "exceeds_recompile_limit")
+    def exceeds_and_tell(*args: Any, **kwargs: Any) -> Any:
+        exceeded, limit = verdict = exceeds(*args, **kwargs)
+        facts = sys._getframe(1).f_locals  # `_compile` passes neither the function nor the failed guard
+        if "code" in facts:
+            function = journal.function_name(facts["code"])
+            journal.count(journal.functions, function, **{"limit_hits" if exceeded else "compiles": 1})
+            if exceeded:
+                _tell(function, limit, facts.get("recompile_reason"))
+        return verdict
+
+
+def _tell(function: str, limit: str, reason: str | None) -> None:
+    if function in journal.limit_hits or len(journal.limit_hits) >= journal.MOST_ENTRIES:
+        return
+    in_force = explain(f"dynamo.{limit}")
+    guard = (reason or "none; nothing is compiled yet").partition("\nUser stack trace")[0].strip()[:500]
+    hit = journal.limit_hits[function] = journal.LimitHit(
+        function=function,
+        thread=thread_name(),
+        limit=limit,
+        value=in_force.value,
+        source=in_force.source,
+        last_failed_guard=guard,
+    )
+    advice = f"To raise the limit, set {options.variable_for(limit)}"
+    lines = [
+        f"{function} hit {limit} on thread {hit['thread']}, so no more variants of it are compiled.",
+        f"Limit in force: {in_force.value}, {in_force.source}",
+        f"Last failed guard: {guard}",
+        f"{advice}."
+        if in_force.rule in ("default", "variable")
+        else f"{advice} and drop that code, which outranks it.",
+    ]
+    for missed in journal.private_assignments(in_force.name):
+        if isinstance(missed.value, int) and missed.value > in_force.value:
+            lines.append(
+                f"{missed.origin} set it to {missed.value}, but a worker thread's assignment reaches only what "
+                "that thread starts or compiles. AUTOPATCH_SHARE=all makes it reach every thread."
+            )
+            break
+    problems.log.warning("autopatch: %s", "\n  ".join(lines))

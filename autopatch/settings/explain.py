@@ -1,0 +1,107 @@
+"""What the calling thread reads for a setting, and by which rule."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from importlib import import_module
+from typing import Any, Literal, NamedTuple
+
+from .. import AutopatchError, journal
+from ..options import setting_name, split_setting
+from ..problems import did_you_mean
+from . import context, environment
+from .discovery import loaded_configs
+from .store import Setting
+
+Rule = Literal["forced", "patch", "own", "inherited", "shared", "function", "variable", "default"]
+
+_WORDS: dict[Rule, str] = {
+    "forced": "forced by",
+    "patch": "patched by",
+    "own": "assigned in this context at",
+    "inherited": "inherited from",
+    "shared": "assigned for every thread at",
+    "function": "came with the compiled function, from",
+    "variable": "set by",
+    "default": "left at",
+}
+
+
+class Explanation(NamedTuple):
+    name: str
+    value: Any
+    rule: Rule
+    origin: str  # a variable, or a file, line and thread
+
+    @property
+    def source(self) -> str:
+        return f"{_WORDS[self.rule]} {self.origin}"
+
+    def __str__(self) -> str:
+        return f"{self.name} = {self.value!r}, {self.source}"
+
+
+def explain(name: str) -> Explanation:
+    try:
+        module_name, key = split_setting(name.strip())
+    except ValueError as error:
+        raise AutopatchError(str(error)) from None
+    module = import_module(module_name)
+    if key not in module._config:
+        known = (setting_name(module_name, other) for other in module._config)
+        raise AutopatchError(f"this torch has no setting {name}.{did_you_mean(name, known)}")
+    if module._config[key].alias:
+        getattr(module, key)  # imports the module that it stands for
+        module_name, key = environment.resolve(module, key)
+    return _explain(sys.modules[module_name], key)
+
+
+def changed_settings() -> Iterator[Explanation]:
+    """Of the config modules that are loaded, and as the calling thread sees them."""
+    for module in loaded_configs():
+        for key, entry in module._config.items():
+            if entry.alias is None:
+                found = _explain(module, key)
+                if found.name in environment.sources or (found.rule != "default" and found.value != entry.default):
+                    yield found
+
+
+def _explain(module: Any, key: str) -> Explanation:
+    name = setting_name(module.__name__, key)
+    return Explanation(name, *_first_match(module, key, name))
+
+
+def _first_match(module: Any, key: str, name: str) -> tuple[Any, Rule, str]:
+    unset, entry = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL, module._config[key]
+    if hasattr(type(module), "_get_implied_value") and (implied := module._get_implied_value(key)) is not unset:
+        return implied, "forced", "another setting of torch's"
+    if entry.env_value_force is not unset:
+        return entry.env_value_force, "forced", "one of torch's own variables"
+    override = entry.user_override
+    if isinstance(override, Setting) and (match := _match_in_store(override, unset)):
+        return match
+    value = override.get() if isinstance(override, Setting | ContextVar) else override
+    if value is not unset:
+        rule: Rule = "own" if isinstance(override, ContextVar) else "shared"
+        if origin := journal.shared_origin(name, value):
+            return value, rule, origin
+        if value != entry.default:  # reading a container leaves a copy of the default here
+            return value, rule, "a place that autopatch did not see (a patch, torch itself, or a change in place)"
+    elif entry.env_value_default is not unset:
+        return entry.env_value_default, "variable", environment.sources.get(name, "one of torch's own variables")
+    return entry.default if value is unset else value, "default", "torch's default"
+
+
+def _match_in_store(setting: Setting, unset: object) -> tuple[Any, Rule, str] | None:
+    view = context.current.get()
+    found = setting.find(view)
+    if found is None or found.value is unset:
+        return None
+    rule: Rule = "function" if found.kind == "function" else "shared"
+    if any(values.get(setting) is found for _, values in view.own):
+        rule = "own" if found.kind == "assigned" else "patch"
+    elif any(values.get(setting) is found for _, values in view.inherited):
+        rule = "inherited"
+    return found.value, rule, found.origin
