@@ -5,6 +5,7 @@ After a graph break, dynamo tries to compile each Python function that runs, our
 
 from __future__ import annotations
 
+import sys
 from types import CodeType
 from typing import Any
 
@@ -38,11 +39,10 @@ def skip_package(trace_rules: Any, edits: Edits) -> None:
 
 
 def skip_marked_functions(eval_frame: Any, edits: Edits) -> None:
-    global _eval_frame
     import torch._C._dynamo.eval_frame as native
 
     expect(native, "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
-    _eval_frame = native
+    edits.set(sys.modules[__name__], "_eval_frame", native)
     for code in list(_marked):
         _skip_recursively(code)
 

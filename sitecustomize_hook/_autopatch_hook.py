@@ -40,10 +40,13 @@ class Loader:
     def __getattr__(self, name: str) -> "Any":
         return getattr(object.__getattribute__(self, "loader"), name)
 
+    def create_module(self, spec: "Any") -> "Any":
+        # Before the library is in sys.modules: a bad option leaves nothing half-loaded, and no patch starts early.
+        import_autopatch().before_import()
+        return self.loader.create_module(spec)
+
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self.loader
-        # Before the library's own code, so that an error about a bad option leaves nothing half-loaded.
-        import_autopatch().before_import()
         self.loader.exec_module(module)
         import_autopatch().after_import(module)
 
@@ -53,7 +56,8 @@ def import_autopatch() -> "Any":
     from importlib.util import find_spec
 
     if find_spec("autopatch") is None:  # only the sitecustomize_hook folder is on the path
-        sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        folder = os.path.dirname(os.path.abspath(__file__))
+        sys.path.append(os.path.dirname(folder) if os.path.basename(folder) == "sitecustomize_hook" else folder)
     return import_module("autopatch.lifecycle")
 
 

@@ -99,6 +99,7 @@ def apply_to_inductor(cache_dir_utils: Any, edits: Edits) -> None:
         _place(INDUCTOR, os.environ.get(INDUCTOR) or default())
         _place(TRITON, os.environ.get(TRITON))
 
+    place()
     _before(cache_dir_utils, "cache_dir", edits, place)
 
 

@@ -1,0 +1,59 @@
+"""Warm compiled calls, and eight threads that bring a real model the same three new lengths."""
+
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+from .measure import OURS, STOCK, call, serve, show, show_all, side_by_side
+
+
+def from_threads(count, function):
+    line = threading.Barrier(count)
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(lambda _: (line.wait(), function()), range(count)))
+
+
+def warm_calls(contender):
+    import torch
+
+    torch.set_num_threads(1)
+    functions = {
+        "warm x + 1": torch.compile(lambda x: x + 1),
+        "warm x + 1, dynamic=False": torch.compile(lambda x: x + 1, dynamic=False),
+        "warm x + 1, dynamic=False, after 7 bursts": (busy := torch.compile(lambda x: x + 1, dynamic=False)),
+    }
+    for size in range(2, 9):
+        # Stock would spend its limit on such bursts, so it gets the same seven graphs from one thread.
+        from_threads(16 if contender == OURS else 1, lambda size=size: busy(torch.ones(size)))
+    x = torch.ones(2)
+    serve({name: lambda f=function: (f(x), nullcontext(lambda: f(x)))[1] for name, function in functions.items()})
+
+
+def answer_new_lengths(contender, backend, threads):
+    import torch
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval().requires_grad_(False)
+    embed = torch.compile(lambda ids: model(ids).last_hidden_state, backend=backend, dynamic=False)
+    embed(torch.ones(1, 4, dtype=torch.long))  # torch's one-time set-up is not what is measured
+    start = time.perf_counter()
+    from_threads(threads, lambda: [embed(torch.ones(1, length, dtype=torch.long)) for length in (5, 7, 9)])
+    return time.perf_counter() - start, torch._dynamo.utils.counters["stats"]["unique_graphs"] - 1
+
+
+def main():
+    results = side_by_side(warm_calls, [OURS], processes=5)
+    show_all(results, {name: 1.05 if "dynamic" in name else 1.02 for name in results})
+    for backend in ("aot_eager", "inductor"):
+
+        def measure(contender, threads, backend=backend):
+            with tempfile.TemporaryDirectory() as cache:
+                return call(answer_new_lengths, contender, backend, threads, TORCHINDUCTOR_CACHE_DIR=cache)
+
+        alone = measure(STOCK, 1)[0]
+        for contender, target in ((OURS, 1.3), (STOCK, None)):
+            seconds, graphs = measure(contender, 8)
+            note = f"{graphs} graphs; {seconds:.1f} against {alone:.1f} s"
+            show(f"MiniLM on {backend}, 8 threads to stock's 1: {contender}", seconds / alone, target, note)

@@ -1,0 +1,82 @@
+"""The autotuner with no GPU: its own overhead, pin lookups, and store calls of simulated ranks."""
+
+import timeit
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+from .measure import OURS, add_global_lock, call, serve, show, show_all, side_by_side
+
+
+def tuner(timings=lambda: 1.0):
+    import triton
+
+    def kernel(): ...
+
+    idle = SimpleNamespace(fn=kernel, arg_names=[*"abcdnmk", "B"], run=lambda *args, **kwargs: None)
+    configs = [triton.Config({"B": block}) for block in (16, 32)]
+    return triton.autotune(configs, key=["n", "m"], do_bench=lambda call, quantiles: [timings()] * 3)(idle)
+
+
+def overhead(contender):
+    import torch
+
+    if contender == "global lock":
+        add_global_lock()
+    kernel, x = tuner(), torch.ones(1)
+    serve({"warm launch of a kernel that does nothing": lambda: nullcontext(lambda: kernel.run(x, x, x, x, 1, 2, 3))})
+
+
+def lookup_time(count):
+    from autopatch.pins.file import Pin
+    from autopatch.pins.table import PinTable
+
+    table = PinTable(Pin(f"app.kernel{n % 10}", (("B", 1),), (("n", n),)) for n in range(count))
+    launch = SimpleNamespace(kernel="app.kernel0", key={"n": 0}, dtypes=(), device="")
+    return min(timeit.repeat(lambda: table.find(launch), number=2000, repeat=20))
+
+
+def store_calls(contender, ranks, keys=4):
+    """Each simulated rank is a tuner of its own. In the worst case all have missed before any has published."""
+    import sys
+    import threading
+
+    import torch.distributed
+
+    from autopatch.ranks import stores
+
+    class Counted:
+        def __getattr__(self, name):
+            calls.append(name)
+            return getattr(store, name)
+
+    store, calls = torch.distributed.HashStore(), []
+    stores.connection = lambda: SimpleNamespace(call=lambda operation: operation(Counted()))
+
+    def start_rank(left, key):
+        def start_the_next_while_tuning():
+            if left > 1 and not started:
+                started.append(True)
+                start_rank(left - 1, key)
+            return 1.0
+
+        started = []
+        tuner(start_the_next_while_tuning).run(0, 0, 0, 0, key, 0, 0)
+
+    sys.setrecursionlimit(100_000)
+    threading.stack_size(512 * 2**20)
+    for key in range(keys):
+        (thread := threading.Thread(target=start_rank, args=(ranks, key))).start()
+        thread.join()
+    together, calls[:] = len(calls), []
+    for key in range(keys):
+        for _ in range(ranks):
+            tuner().run(0, 0, 0, 0, key, 0, 0)
+    return together / ranks / keys, len(calls) / ranks / keys
+
+
+def main():
+    show_all(side_by_side(overhead, [OURS, "global lock"]), {})
+    show("pin lookup, 10,000 pins to 10", lookup_time(10_000) / lookup_time(10), 1.1)
+    for ranks in (8, 64, 1024):
+        racing, late = call(store_calls, OURS, ranks, AUTOPATCH_RANKS="spmd")
+        show(f"store calls per rank and key, {ranks} ranks that race", racing, 2, f"ranks that come late: {late:g}")

@@ -1,0 +1,118 @@
+"""Every test runs in a process of its own, since the state under test is process-wide.
+
+That is a fork of pytest, which has torch loaded and warm, or a new interpreter for tests marked `fresh` or `gpu`.
+"""
+
+import faulthandler
+import functools
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import support
+
+HAS_TORCH = find_spec("torch") is not None
+NEED_NO_TORCH = ("test_hook.py", "test_options.py", "test_pin_files.py")
+GPU_VISIBILITY = os.environ.setdefault("_TESTS_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--prove", action="store_true", help="with AUTOPATCH=0: require each regression test to fail")
+
+
+def pytest_ignore_collect(collection_path):
+    if not HAS_TORCH and collection_path.name.startswith("test_") and collection_path.name not in NEED_NO_TORCH:
+        return True
+
+
+def pytest_configure(config):
+    caches = tempfile.mkdtemp(prefix="autopatch-tests-")
+    config.add_cleanup(functools.partial(shutil.rmtree, caches, ignore_errors=True))
+    os.environ.update(
+        CUDA_VISIBLE_DEVICES="",  # CUDA does not survive a fork
+        OMP_NUM_THREADS="1",  # nor does OpenMP's pool
+        GLOO_SOCKET_IFNAME="lo",
+        TRITON_CACHE_DIR=f"{caches}/triton",
+        TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor",
+        PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("--prove") and not item.get_closest_marker("harmless"):
+            item.add_marker(pytest.mark.xfail(strict=True, reason="autopatch is off"))
+
+
+@functools.cache
+def warm_up():
+    """Pay for torch's lazy imports once, not in every fork."""
+    import torch
+    import torch._inductor.compile_fx
+    import torch._inductor.cudagraph_trees
+    import triton  # noqa: F401
+
+    torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(2))
+
+
+@functools.cache
+def has_gpu():
+    code = "import torch; print(torch.cuda.is_available())"
+    return shutil.which("nvidia-smi") and "True" in support.python(code, CUDA_VISIBLE_DEVICES=GPU_VISIBILITY).stdout
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    if marker := pyfuncitem.get_closest_marker("gpu"):
+        if not has_gpu():
+            pytest.skip("needs a CUDA GPU")
+        support.call(pyfuncitem.obj, arguments, CUDA_VISIBLE_DEVICES=GPU_VISIBILITY, **marker.kwargs)
+    elif marker := pyfuncitem.get_closest_marker("fresh"):
+        support.call(pyfuncitem.obj, arguments, **marker.kwargs)
+    else:
+        if HAS_TORCH:
+            warm_up()
+        patient = pyfuncitem.get_closest_marker("slow") or pyfuncitem.get_closest_marker("soak")
+        call_in_fork(pyfuncitem.obj, arguments, support.LONGEST_PROCESS if patient else 6 * support.LONG)
+    return True
+
+
+def call_in_fork(test, arguments, limit):
+    with tempfile.TemporaryFile() as outcome, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+        child = os.fork()
+        if child == 0:
+            os.setpgid(0, 0)
+            faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)
+            signal.alarm(limit)
+            result = "passed", ""
+            try:
+                test(**arguments)
+            except pytest.skip.Exception as why:
+                result = "skipped", str(why)
+            except BaseException:
+                result = "failed", traceback.format_exc()
+            pickle.dump(result, outcome)
+            for stream in (outcome, sys.stdout, sys.stderr):
+                stream.flush()
+            os._exit(0)
+        try:
+            status = os.waitpid(child, 0)[1]
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child, signal.SIGKILL)  # whatever a failed test left running
+        outcome.seek(0)
+        verdict, text = pickle.load(outcome) if status == 0 else ("failed", f"hung or crashed (wait status {status})")
+    if verdict == "skipped":
+        pytest.skip(text)
+    if verdict == "failed":
+        pytest.fail(text, pytrace=False)

@@ -1,0 +1,176 @@
+"""Threads, rendezvous and interpreters for the tests. Imports neither torch nor Triton."""
+
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from importlib.metadata import version
+from pathlib import Path
+
+import autopatch
+
+ROOT = Path(__file__).resolve().parents[1]
+LONG = 30  # for what must happen; a passing test never waits this out
+LONGEST_PROCESS = 900
+
+
+def release(package):
+    return tuple(map(int, re.findall(r"\d+", version(package))[:2]))
+
+
+class Task(Future):
+    """Runs a function on a new thread."""
+
+    def __init__(self, function, *args, name=None):
+        super().__init__()
+        self.thread = threading.Thread(target=self._run, args=(function, *args), name=name, daemon=True)
+        self.thread.start()
+
+    def _run(self, function, *args):
+        try:
+            self.set_result(function(*args))
+        except BaseException as error:
+            self.set_exception(error)
+
+    def result(self, timeout=LONG):
+        return super().result(timeout)
+
+    def is_inside(self, *places):
+        """Each place is the end of "file:function"."""
+        frame = sys._current_frames().get(self.thread.ident)
+        stack = [f"{f.f_code.co_filename}:{f.f_code.co_name}" for f, _ in traceback.walk_stack(frame)] if frame else []
+        return any(entry.endswith(places) for entry in stack)
+
+    def run_until(self, *places):
+        """Return once the task has ended, or is in one of the places, where it waits for a lock."""
+        wait_until(lambda: self.done() or self.is_inside(*places))
+        return self
+
+
+def on_thread(function, *args, name=None):
+    return Task(function, *args, name=name).result()
+
+
+def together(count, function, timeout=LONG):
+    """Call function(0) to function(count - 1) on threads that start at one moment."""
+    line = threading.Barrier(count)
+    tasks = [Task(lambda index: (line.wait(), function(index))[1], index) for index in range(count)]
+    return [task.result(timeout) for task in tasks]
+
+
+def wait_until(condition, timeout=LONG):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.001)
+
+
+class Pause:
+    """The first thread to call it stops there, and stays until the `with` block ends."""
+
+    def __init__(self):
+        self.first = threading.Lock()
+        self.reached, self.released = threading.Event(), threading.Event()
+
+    def __call__(self, value=None):
+        if self.first.acquire(blocking=False):
+            self.reached.set()
+            assert self.released.wait(2 * LONG)
+        return value
+
+    def __enter__(self):
+        assert self.reached.wait(LONG), "the pause was never reached"
+
+    def __exit__(self, *exception):
+        self.released.set()
+
+
+def restart(**variables):
+    """Start autopatch again in this process with other variables, which is quicker than a new interpreter."""
+    autopatch.uninstall()
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    autopatch.install()
+
+
+def states():
+    return {patch.name: patch.state for patch in autopatch.status()}
+
+
+def messages(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "autopatch"]
+
+
+def environment(**variables):
+    """Ours, with these changes; None removes a variable."""
+    return {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}
+
+
+def run(*command, check=True, cwd="/", **variables):
+    child = subprocess.run(
+        command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=LONGEST_PROCESS
+    )
+    assert not (check and child.returncode), f"exit status {child.returncode}\n{child.stdout}\n{child.stderr}"
+    return child
+
+
+def python(code, *flags, **options):
+    return run(sys.executable, *flags, "-c", textwrap.dedent(code), **options)
+
+
+def code_to_call(function, arguments=None):
+    module, data = function.__module__, pickle.dumps(arguments or {})
+    return f"import pickle, {module}; {module}.{function.__name__}(**pickle.loads({data!r}))"
+
+
+def call(function, arguments=None, *flags, **options):
+    """Run a function of a test module in a new interpreter."""
+    return python(code_to_call(function, arguments), *flags, **options)
+
+
+def start(function, arguments=None, **variables):
+    """The same, without waiting for it."""
+    command = [sys.executable, "-c", code_to_call(function, arguments)]
+    return subprocess.Popen(command, env=environment(**variables), stdin=-1, stdout=-1, text=True)
+
+
+def output_of(child):
+    output = child.communicate(timeout=LONGEST_PROCESS)[0]
+    assert child.returncode == 0, output
+    return output.strip()
+
+
+def fork(function, *args):
+    """Start the function in a fork. Returns a callable that waits for its result."""
+    reading, writing = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            outcome = True, function(*args)
+        except BaseException:
+            outcome = False, traceback.format_exc()
+        with open(writing, "wb") as pipe:
+            pickle.dump(outcome, pipe)
+        os._exit(0)
+    os.close(writing)
+
+    def result():
+        with open(reading, "rb") as pipe:
+            succeeded, value = pickle.load(pipe)
+        os.waitpid(pid, 0)
+        assert succeeded, value
+        return value
+
+    result.pid = pid
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

@@ -1,0 +1,201 @@
+"""One thread's compile or trace does not break another."""
+
+import pickle
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import LONG, Pause, Task, call, messages, on_thread
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch_support import AT_COMPILE_LOCK, TORCH, Backend, new_function
+
+from autopatch.compile import fx_turns, inductor_tuner
+
+AT_TURN = "fx_turns.py:_wait"
+X = torch.ones(1)
+
+
+def in_symbolic_trace(pause):
+    return torch.fx.symbolic_trace(lambda x: pause(x) + 1)
+
+
+def in_make_fx(pause):
+    return make_fx(lambda x: pause(x) + 1)(X)
+
+
+def in_aot_trace(pause):
+    @torch._dynamo.allow_in_graph
+    def step(x):
+        return (pause(x) if get_proxy_mode() is not None else x) + 1
+
+    return torch.compile(lambda x: step(x), backend="aot_eager")(X)
+
+
+def in_backend(pause):
+    return torch.compile(new_function(), backend=Backend(pause))(X)
+
+
+def in_export(pause):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return pause(x) + 1
+
+    return torch.export.export(Model(), (X,), strict=False)
+
+
+def flags():
+    return torch.compiler.is_compiling(), torch.compiler.is_exporting(), torch.fx._symbolic_trace.is_fx_tracing()
+
+
+@pytest.mark.harmless  # which of these fail on stock depends on the release
+@pytest.mark.parametrize("activity", [in_symbolic_trace, in_make_fx, in_aot_trace, in_backend, in_export])
+def test_warm_calls_and_eager_modules_work_beside(activity):
+    linear, backend, pause = torch.nn.Linear(1, 1), Backend(), Pause()
+    warm = torch.compile(linear, backend=backend)
+    expected = warm(X)
+    busy = Task(activity, pause)
+    with pause:
+        assert on_thread(lambda: (warm(X), linear(X), flags())) == (expected, expected, (False, False, False))
+    busy.result()
+    assert (len(backend.graphs), len(backend.runs), flags()) == (1, 2, (False, False, False))
+
+
+@pytest.mark.harmless
+def test_the_working_thread_still_sees_its_own_flags():
+    seen = []
+    for activity in (in_symbolic_trace, in_export):
+        on_thread(activity, lambda x: seen.append(flags()) or x)
+    assert (seen[0][2], seen[1][:2]) == (True, (True, True))
+    assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager", fullgraph=True)(X) == 2
+
+
+def scripted(x):
+    return x + 1 if torch.compiler.is_compiling() else x
+
+
+@pytest.mark.harmless
+@pytest.mark.filterwarnings("ignore")
+def test_the_flag_readers_can_be_pickled_and_scripted():
+    assert pickle.loads(pickle.dumps(torch.compiler.is_compiling)) is torch.compiler.is_compiling
+    assert torch.jit.script(scripted)(X) == 1
+
+
+@pytest.mark.parametrize("second", [in_symbolic_trace, in_make_fx])
+def test_overlapping_traces_leave_nothing_patched(second):
+    stock, pauses = torch.nn.Module.__call__, (Pause(), Pause())
+    early = Task(in_make_fx, pauses[0])
+    with pauses[0]:
+        late = Task(second, pauses[1]).run_until(AT_TURN, "support.py:__call__")
+    assert early.result()(X) == 2
+    with pauses[1]:
+        pass
+    assert (late.result()(X), torch.nn.Module.__call__) == (2, stock)
+
+
+def test_a_cold_compile_beside_a_trace():
+    stock, pause = torch.nn.Module.__call__, Pause()
+    trace = Task(in_symbolic_trace, pause)
+    with pause:
+        cold = Task(torch.compile(torch.nn.ReLU(), backend="aot_eager"), X).run_until(AT_TURN)
+    assert (cold.result(), trace.result()(X), torch.nn.Module.__call__) == (1, 2, stock)
+
+
+@pytest.mark.harmless
+def test_a_trace_that_compiles_against_a_compile_that_traces():
+    pause = Pause()
+    trace = Task(make_fx(lambda x: torch.cond(pause(x).sum() > 0, torch.sin, torch.cos, (x,))), X)
+    with pause:
+        other = Task(torch.compile(new_function(), backend="aot_eager"), X).run_until(AT_TURN, *AT_COMPILE_LOCK)
+    assert (trace.result()(X), other.result()) == (X.sin(), 2)
+
+
+def test_a_trace_that_waits_for_another_threads_trace_goes_on(caplog):
+    fx_turns.PATIENCE = 0.05
+    assert in_symbolic_trace(lambda x: (on_thread(in_symbolic_trace, lambda y: y), x)[1])(X) == 2
+    assert "AUTOPATCH_DISABLE=fx-turns" in messages(caplog)[0]
+
+
+STATES = {
+    "dtype": (torch.set_default_dtype, torch.get_default_dtype, torch.bfloat16, torch.float32),
+    "precision": (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision, "highest", "high"),
+    "deterministic": (torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled, False, True),
+}
+
+
+@pytest.mark.parametrize("state", STATES)
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_compile_keeps_what_another_thread_set_meanwhile(state, fails):
+    (write, read, before, during), pause = STATES[state], Pause()
+    write(before)
+    compiling = Task(torch.compile(new_function(), backend=Backend(lambda: 1 / pause(not fails))), X)
+    with pause:
+        write(during)
+    assert (compiling.exception(LONG) is not None, read()) == (fails, during)
+
+
+@pytest.mark.harmless
+def test_a_compile_still_undoes_its_own_changes():
+    torch.compile(new_function(), backend=Backend(lambda: torch.set_default_dtype(torch.float64)))(X)
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.harmless
+def test_compiled_code_can_still_set_the_deterministic_flag():
+    def function(x):
+        torch.use_deterministic_algorithms(True)
+        return x + 1
+
+    assert torch.compile(function, backend="eager")(X) == 2
+    assert torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.skipif(TORCH > (2, 12), reason="upstream is right here")
+def test_a_new_thread_gets_cuda_graph_state_of_its_own():
+    from torch._inductor.cudagraph_trees import get_container
+
+    assert on_thread(get_container, 0) is not get_container(0)
+
+
+def test_inductors_tuner_tunes_once_and_then_takes_no_lock():
+    class Launcher:
+        store_cubin, cache_hash, config = False, "", SimpleNamespace(found_by_coordesc=False, pre_hook=None)
+
+        def __call__(self, *args, **kwargs):
+            return self
+
+    class Tuner(CachingAutotuner):
+        """torch's own `run`, over launchers that need no GPU."""
+
+        def __init__(self):
+            self.launchers, self.inductor_meta, self.triton_meta, self.tunings = [Launcher(), Launcher()], {}, {}, 0
+
+        def __getattr__(self, name):
+            return () if name.endswith("plugins") else None
+
+        def autotune_to_one_config(self, *args, **kwargs):
+            self.tunings += 1
+            self.launchers = [pause(self.launchers[self.tunings % 2])]
+
+    pause, tuner = Pause(), Tuner()
+    tasks = [Task(lambda: tuner.run(stream=0))]
+    with pause:
+        tasks.append(Task(lambda: tuner.run(stream=0)).run_until("locks.py:__enter__"))
+    assert ([task.result() for task in tasks], tuner.tunings) == (tuner.launchers * 2, 1)
+    with inductor_tuner._tuning[tuner]:
+        assert on_thread(lambda: tuner.run(stream=0)) is tuner.launchers[0]
+
+
+def compile_once_main_has_returned():
+    def serve():
+        threading.main_thread().join()
+        print(torch.compile(lambda x: x * 3 + 1)(X).item())
+
+    threading.Thread(target=serve).start()
+
+
+@pytest.mark.slow
+def test_a_thread_compiles_after_the_main_script_has_returned():
+    child = call(compile_once_main_has_returned, TORCHINDUCTOR_COMPILE_THREADS=2)
+    assert child.stdout == "4.0\n", child.stderr

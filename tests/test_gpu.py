@@ -1,0 +1,189 @@
+"""What only a GPU can show. The allocator test needs compute capability 9.0."""
+
+import contextlib
+import hashlib
+import threading
+from importlib.util import find_spec
+
+import pytest
+import sample_kernels
+import torch
+import triton
+from support import LONGEST_PROCESS, Pause, Task, on_thread, output_of, start, together
+
+import autopatch
+
+pytestmark = pytest.mark.gpu
+
+
+def autotuned(kernel, blocks, **options):
+    return triton.autotune([triton.Config({"B": block}) for block in blocks], key=["n"], **options)(kernel)
+
+
+def total(count):
+    return sum(kernel[count] for kernel in autopatch.report()["kernels"])
+
+
+@pytest.mark.parametrize("restore", [True, False])
+def test_ten_thousand_launches_from_eight_threads_on_a_cold_kernel(restore):
+    def client(index):
+        for step in range(1250):
+            n = 1024 * (1 + (index + step) % 8)
+            x = torch.full((n,), float(index), device="cuda")
+            if restore:
+                bump[lambda meta, n=n: (n // meta["B"],)](x, n, STEP=1)
+                assert (x == index + 1).all()
+            else:
+                sum_rows[(1,)](x, out := torch.empty(1, device="cuda"), n)
+                assert out == index * n
+
+    bump = autotuned(sample_kernels.bump, (128, 256, 512), restore_value=["x"])
+    sum_rows = autotuned(sample_kernels.sum_rows, (128, 256, 512))
+    together(8, client, LONGEST_PROCESS)
+    assert total("tuned") == 8
+
+
+def test_the_allocator_serves_workers_and_the_backward_thread():
+    def double(tile):
+        sample_kernels.double_tile[(1,)](tile := tile.contiguous().clone())
+        return tile
+
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
+    x = torch.ones(16, 16, device="cuda", requires_grad=True)
+    x.register_hook(double)
+    x.sum().backward()
+    assert (x.grad == 2).all()
+    assert (on_thread(double, x.detach()) == 2).all()
+
+
+def print_digest(favourite):
+    def biased(call, quantiles):
+        call()
+        timings.append(None)
+        return [float(len(timings) != favourite + 1)] * 3
+
+    timings = []
+    rows = torch.randn(256, 4096, generator=torch.Generator().manual_seed(0)).cuda()
+    sums = torch.empty(256, device="cuda")
+    autotuned(sample_kernels.sum_rows, (128, 256, 1024, 4096), do_bench=biased)[(256,)](rows, sums, 4096)
+    print(hashlib.sha256(sums.cpu().numpy()).hexdigest())
+
+
+@pytest.mark.parametrize("way", ["pins", "first", "spmd", pytest.param("stock", marks=pytest.mark.harmless)])
+def test_processes_whose_timings_differ_give_one_answer(way, tmp_path):
+    variables = {
+        "pins": {"AUTOPATCH_PINS": tmp_path / "pins.toml"},
+        "first": {"AUTOPATCH_UNPINNED": "first"},
+        "spmd": {"AUTOPATCH_STORE": f"file://{tmp_path}/store"},
+        "stock": {},
+    }[way]
+    if way == "pins":
+        output_of(start(print_digest, {"favourite": 2}, AUTOPATCH_RECORD=tmp_path / "pins.toml"))
+    children = [start(print_digest, {"favourite": favourite}, **variables) for favourite in range(4)]
+    assert (len(set(map(output_of, children))) == 1) == (way != "stock")
+
+
+def test_a_pin_holds_under_inductor():
+    def function(x):
+        kernel[(1,)](out := torch.empty_like(x), 1)
+        return out + x
+
+    kernel = autotuned(sample_kernels.write_block_size, (16, 32, 64))
+    for block in (64, 16):
+        autopatch.pin(kernel, B=block)
+        torch._dynamo.reset()
+        assert torch.compile(function, fullgraph=True)(torch.zeros(1, device="cuda")) == block
+
+
+def test_threads_that_reach_an_inductor_kernel_together_tune_it_once():
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    def counted(self, *args, **kwargs):
+        tunings.append(self)
+        return tune(self, *args, **kwargs)
+
+    tunings, tune, CachingAutotuner.autotune_to_one_config = [], CachingAutotuner.autotune_to_one_config, counted
+    function = torch.compile(lambda x: (x.sin() * 2).sum(1), options={"max_autotune_pointwise": True})
+    x = torch.randn(2048, 4096, device="cuda")
+    for result in together(8, lambda _: function(x), LONGEST_PROCESS):
+        torch.testing.assert_close(result, (x.sin() * 2).sum(1), atol=1e-2, rtol=1e-3)
+    assert len(tunings) == len(set(tunings)) > 0
+
+
+def test_reduce_overhead_from_any_thread_with_backward():
+    def train(function):
+        for _ in range(4):
+            x = torch.ones(64, device="cuda", requires_grad=True)
+            function(x).sum().backward()
+            torch.testing.assert_close(x.grad, 2 * x.detach().cos())
+
+    warm = torch.compile(lambda x: 2 * x.sin(), mode="reduce-overhead")
+    train(warm)
+    for function in (warm, torch.compile(lambda x: x.sin() + x.sin(), mode="reduce-overhead")):
+        Task(train, function).result(LONGEST_PROCESS)
+
+
+def delta_rule_from_eight_threads():
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.gated_delta_rule.naive import naive_recurrent_gated_delta_rule
+
+    def inputs():
+        q, k, v = torch.nn.functional.normalize(torch.randn(3, 1, 128, 2, 64, device="cuda"), dim=-1).bfloat16()
+        g, beta = torch.rand(2, 1, 128, 2, device="cuda")
+        return {"q": q, "k": k, "v": v, "g": -g, "beta": beta.bfloat16()}
+
+    batches = [inputs() for _ in range(8)]
+    results = together(8, lambda index: chunk_gated_delta_rule(**batches[index])[0], LONGEST_PROCESS)
+    for batch, result in zip(batches, results, strict=True):
+        torch.testing.assert_close(result.float(), naive_recurrent_gated_delta_rule(**batch)[0], atol=2e-3, rtol=2e-2)
+    run = triton.runtime.Autotuner.run
+    assert run.__code__.co_filename.endswith("fast_path.py"), "fla added a lock of its own"
+    print(total("tuned"), total("pinned"))
+
+
+@pytest.mark.skipif(not find_spec("fla"), reason="needs fla-core")
+def test_fla_from_eight_threads_recorded_and_replayed(tmp_path):
+    both = {"AUTOPATCH_RECORD": tmp_path / "pins", "AUTOPATCH_PINS": tmp_path / "pins", "FLA_CACHE_RESULTS": 0}
+    recorded, replayed = (output_of(start(delta_rule_from_eight_threads, **both)).split()[-2:] for _ in range(2))
+    assert int(recorded[0]) > 0
+    assert replayed == ["0", recorded[0]]
+
+
+def limit(reason):
+    return pytest.mark.xfail(strict=True, reason=f"{reason}; see docs/limits.md")
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("careful", [True, pytest.param(False, marks=limit("a CUDA graph has one output buffer"))])
+def test_two_threads_replay_one_cuda_graph(careful):
+    def request(value):
+        with lock if careful else contextlib.nullcontext():
+            out = function(torch.full((64,), value, device="cuda"))
+            out = out.clone() if careful else out
+        return pause(out)[0].item()
+
+    function, lock, pause = torch.compile(lambda x: x + 1, mode="reduce-overhead"), threading.Lock(), Pause()
+    for _ in range(4):
+        function(torch.zeros(64, device="cuda"))
+    first = Task(request, 10.0)
+    with pause:
+        assert on_thread(request, 20.0) == 21
+    assert first.result() == 11
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("warm", [True, pytest.param(False, marks=limit("a tuning synchronizes the device"))])
+def test_a_launch_during_another_threads_capture(warm):
+    def capture():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            result = pause(x + 1) + 1
+        graph.replay()
+        return result.item()
+
+    kernel, pause = autotuned(sample_kernels.write_block_size, (16, 32)), Pause()
+    x, out = torch.ones(1, device="cuda") + 1, torch.zeros(1, device="cuda")
+    kernel[(1,)](out, 2 if warm else 3)
+    capturing = Task(capture)
+    with pause:
+        on_thread(kernel[(1,)], out, 2)
+    assert capturing.result() == 4

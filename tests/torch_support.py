@@ -1,0 +1,104 @@
+"""Backends that count, and Triton's real autotuner around kernels that need no GPU."""
+
+import inspect
+from types import FunctionType, SimpleNamespace
+
+import pytest
+import torch
+import triton
+from support import Task, release, wait_until
+
+TORCH, TRITON = release("torch"), release("triton")
+per_context = pytest.mark.skipif(TORCH < (2, 12), reason="settings are process-wide up to torch 2.11")
+AT_COMPILE_LOCK = ("convert_frame.py:__call__",)
+AT_TUNING_LOCK = ("locks.py:acquire",)
+
+
+class Backend:
+    """Counts graphs, and runs of compiled code. `during` is called in each compile."""
+
+    def __init__(self, during=lambda: None, then=None):
+        self.graphs, self.runs, self.seen = [], [], []
+        self.during, self.then = during, then
+
+    def __call__(self, graph, inputs):
+        self.graphs.append(graph)
+        self.seen.append(self.during())
+        code = torch._dynamo.lookup_backend(self.then)(graph, inputs) if self.then else graph.forward
+        return lambda *args: (self.runs.append(None), code(*args))[1]
+
+
+def new_function():
+    """`x + 1`, with a cache and limits of its own."""
+    return FunctionType((lambda x: x + 1).__code__.replace(), globals())
+
+
+def miss_together(calls):
+    """Start each call on a thread, and let none compile until all have missed dynamo's cache."""
+    with torch._dynamo.convert_frame.compile_lock:
+        tasks = [Task(call) for call in calls]
+        wait_until(lambda: all(task.done() or task.is_inside(*AT_COMPILE_LOCK) for task in tasks))
+    return tasks
+
+
+class PythonKernel:
+    """Stands in for a JIT function: Triton's interpreter is not thread-safe."""
+
+    def __init__(self, function):
+        self.fn, self.arg_names = function, list(inspect.signature(function).parameters)
+
+    def run(self, *args, **kwargs):
+        return self.fn(*args, **{name: value for name, value in kwargs.items() if name in self.arg_names})
+
+
+class Timer:
+    """A `do_bench` for kernels that return their block size: the one nearest to `favourite` wins."""
+
+    def __init__(self, favourite=32):
+        self.favourite, self.timed = favourite, []
+
+    def __call__(self, call, quantiles):
+        call()
+        # Triton's closure does not return what the kernel did, but it holds the config.
+        config = inspect.getclosurevars(call).nonlocals["config"]
+        self.timed.append(config)
+        return [1.0 + abs(config.kwargs["B"] - self.favourite)] * 3
+
+
+def block_size(x, n, B):
+    return B
+
+
+def tuned(function=block_size, timer=None, blocks=(16, 32, 64), key=("n",), **options):
+    configs = [triton.Config({"B": block}) for block in blocks]
+    timer = timer or Timer()
+    kernel = triton.autotune(configs, key=list(key), do_bench=timer, **options)(PythonKernel(function))
+    kernel.timed = timer.timed
+    return kernel
+
+
+def fake_gpu(on_load=lambda: None):
+    """Triton's real JIT, compiler and cache, over a driver that only notes (kind, function handle)."""
+    from triton.backends.compiler import GPUTarget
+
+    events = []
+
+    def load_binary(*args):
+        on_load()
+        events.append(("load", 77))
+        return "module", 77, 32, 0, 1024
+
+    utils = SimpleNamespace(
+        load_binary=load_binary,
+        unload_module=lambda module: events.append(("unload", 77)),
+        get_device_properties=lambda device: {"max_shared_mem": 200_000},
+    )
+    driver = SimpleNamespace(
+        utils=utils,
+        launcher_cls=lambda source, metadata: lambda *args: events.append(("launch", args[4])),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device=None: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    return events
