@@ -23,7 +23,11 @@ PATCHES = (
         "own-frames",
         "dynamo never compiles autopatch's own code",
         "own_frames",
-        {"torch._dynamo.trace_rules": "skip_package", "torch._dynamo.eval_frame": "skip_marked_functions"},
+        {
+            "torch._dynamo.trace_rules": "skip_package",
+            "torch._dynamo.eval_frame": "skip_marked_functions",
+            CONVERT_FRAME: "see_past_wrappers",
+        },
     ),
     Patch(
         "deferred-errors",
@@ -85,6 +89,12 @@ PATCHES = (
         "an FX trace does not disturb other threads",
         "compile.fx_turns",
         {SYMBOLIC_TRACE: "apply_to_fx", CONVERT_FRAME: "apply_to_dynamo"},
+    ),
+    Patch(
+        "fx-lazy-code",
+        "threads can first call a graph together",
+        "compile.lazy_graphs",
+        {"torch.fx._lazy_graph_module": "apply"},
     ),
     Patch(
         "cudagraph-threads",

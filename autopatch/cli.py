@@ -13,12 +13,13 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="autopatch", description="torch.compile and Triton, safe from threads.")
     parser.add_argument("--version", action="version", version=f"autopatch {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    doctor = commands.add_parser("doctor", help="check the installation, with live probes off and on")
+    doctor = commands.add_parser("doctor", help="check the installation, with live probes (the default)")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
     pins = commands.add_parser("pins", help="work with pin files").add_subparsers(dest="action", required=True)
     check = pins.add_parser("check", help="validate pin files, alone and together")
     check.add_argument("files", nargs="+", metavar="FILE")
-    args = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    args = parser.parse_args(["doctor", *words] if words in ([], ["--json"]) else words)
     try:
         return _doctor(as_json=args.json) if args.command == "doctor" else _check_pins(args.files)
     except AutopatchError as error:

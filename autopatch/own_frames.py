@@ -5,12 +5,14 @@ After a graph break, dynamo tries to compile each Python function that runs, our
 
 from __future__ import annotations
 
+import inspect
 import sys
 from types import CodeType
 from typing import Any
 
-from .edits import Edits, F, expect, expect_function
+from .edits import Declined, Edits, F, expect, expect_function
 
+_CONVERT_FRAME = "torch/_dynamo/convert_frame.py"
 _marked: set[CodeType] = set()
 _eval_frame: Any = None
 
@@ -30,8 +32,23 @@ def part_of_convert_frame(function: F) -> F:
     our wrapper instead, `torch.compiler.disable(recursive=False)` would stop working.
     """
     code = function.__code__
-    function.__code__ = code.replace(co_filename=f"{code.co_filename} (in torch/_dynamo/convert_frame.py)")
+    function.__code__ = code.replace(co_filename=f"{code.co_filename} (in {_CONVERT_FRAME})")
     return function
+
+
+def see_past_wrappers(convert_frame: Any, edits: Edits) -> None:
+    """Newer releases skip only frames with exactly that name, and then ask this function about the next."""
+    if _CONVERT_FRAME in inspect.unwrap(convert_frame.ConvertFrameAssert.__call__).__code__.co_consts:
+        return
+    if not hasattr(convert_frame, "nonrecursive_disable_skip"):
+        raise Declined("convert_frame finds its caller in a way that we do not know")
+    skip_for = convert_frame.nonrecursive_disable_skip
+
+    @edits.replacing(convert_frame, "nonrecursive_disable_skip")
+    def skip_for_real_caller(caller: Any) -> Any:
+        while caller is not None and _CONVERT_FRAME in caller.f_code.co_filename.replace("\\", "/"):
+            caller = caller.f_back
+        return skip_for(caller)
 
 
 def skip_package(trace_rules: Any, edits: Edits) -> None:

@@ -2,6 +2,7 @@
 
 import timeit
 from contextlib import nullcontext
+from statistics import median
 from types import SimpleNamespace
 
 from .measure import OURS, add_global_lock, call, serve, show, show_all, side_by_side
@@ -26,13 +27,13 @@ def overhead(contender):
     serve({"warm launch of a kernel that does nothing": lambda: nullcontext(lambda: kernel.run(x, x, x, x, 1, 2, 3))})
 
 
-def lookup_time(count):
+def lookup_timer(count):
     from autopatch.pins.file import Pin
     from autopatch.pins.table import PinTable
 
     table = PinTable(Pin(f"app.kernel{n % 10}", (("B", 1),), (("n", n),)) for n in range(count))
     launch = SimpleNamespace(kernel="app.kernel0", key={"n": 0}, dtypes=(), device="")
-    return min(timeit.repeat(lambda: table.find(launch), number=2000, repeat=20))
+    return lambda: timeit.timeit(lambda: table.find(launch), number=1000)
 
 
 def store_calls(contender, ranks, keys=4):
@@ -76,7 +77,8 @@ def store_calls(contender, ranks, keys=4):
 
 def main():
     show_all(side_by_side(overhead, [OURS, "global lock"]), {})
-    show("pin lookup, 10,000 pins to 10", lookup_time(10_000) / lookup_time(10), 1.1)
+    many, few = lookup_timer(10_000), lookup_timer(10)
+    show("pin lookup, 10,000 pins to 10", median(many() / few() for _ in range(50)), 1.1)
     for ranks in (8, 64, 1024):
         racing, late = call(store_calls, OURS, ranks, AUTOPATCH_RANKS="spmd")
         show(f"store calls per rank and key, {ranks} ranks that race", racing, 2, f"ranks that come late: {late:g}")

@@ -16,7 +16,7 @@ def write_block_size(out, n, B: tl.constexpr):
 
 
 @triton.jit
-def sum_rows(rows, sums, n, B: tl.constexpr):
+def sum_rows(rows, sums, n: tl.constexpr, B: tl.constexpr):
     """The block size decides the order of the additions, and so the last bits of the result."""
     partial = tl.zeros((B,), tl.float32)
     for start in range(0, n, B):

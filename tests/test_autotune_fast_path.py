@@ -17,6 +17,7 @@ NAMES = ["x", "y", "n", "m"]
 VALUES = [
     *(torch.ones(1, dtype=dtype) for dtype in (torch.float32, torch.float16)),
     *(numpy.float32(1), numpy.int64(1), 1, 1.0, True, 2, None, "text", (1, 2), torch.float16),
+    *(type("Wrapper", (), {"dtype": dtype}) for dtype in (triton.language.float8e5, None, "y", ["unhashable"])),
 ]
 
 
@@ -76,7 +77,7 @@ def play(seed):
         return 3
 
     inner = rng.choice([lambda kernel: kernel, triton.heuristics({"H": heuristic})])(Spy(log))
-    keys = rng.sample([*NAMES, "absent"], rng.randint(0, 3))
+    keys = rng.sample([*NAMES, "B"], rng.randint(0, 3))
     tuner = triton.autotune([random_config(rng, log) for _ in range(3)], keys, do_bench=bench)(inner)
     argument_sets = [{name: rng.choice(VALUES) for name in NAMES} for _ in range(3)]
     for _ in range(60):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import Pause, Task, on_thread, together
 from torch._dynamo import config
-from torch_support import Backend, miss_together, new_function
+from torch_support import TORCH, Backend, miss_together, new_function
 
 import autopatch
 
@@ -115,6 +115,16 @@ def test_isolated_regions_get_their_own_code():
     assert len(backend.graphs) == 2
 
 
+def test_threads_that_train_share_one_forward_and_get_their_own_gradients():
+    def gradient(value):
+        x = torch.tensor([float(value)], requires_grad=True)
+        return torch.autograd.grad(function(x), x)[0].item()
+
+    backend = Backend(then="aot_eager")
+    function = torch.compile(lambda x: (x * x).sum(), backend=backend)
+    assert (burst(*((gradient, value) for value in range(6))), len(backend.graphs)) == ([0, 2, 4, 6, 8, 10], 1)
+
+
 def test_graph_breaks():
     def broken(x):
         x = x + 1
@@ -169,12 +179,29 @@ def test_a_module_is_freed_after_a_burst():
 def test_random_traffic_under_a_tiny_switch_interval(seed):
     def client(index):
         rng = random.Random(seed * 100 + index)
-        for _ in range(40):
+        for _ in range(400):
             variant = torch.full((rng.choice([2, 3]),), rng.random()), rng.choice([2, 5]), rng.random() < 0.5
             assert torch.equal(function(*variant), scaled(*variant))
 
-    backend = Backend()
+    config.recompile_limit, backend = 256, Backend()
     function = torch.compile(scaled, backend=backend, dynamic=False, fullgraph=bool(seed))
     sys.setswitchinterval(1e-5)
     together(8, client)
-    assert (len(backend.graphs), len(backend.runs)) == (8, 320)
+    assert len(backend.runs) == 3200
+    assert len(backend.graphs) == 8 or TORCH < (2, 10)  # whose lookups can miss a warm entry; see docs/limits.md
+
+
+def test_compiled_code_is_freed_as_on_stock():
+    def survivors(threads):
+        backend = Backend()
+        burst(*[(torch.compile(new_function(), backend=backend), torch.ones(1))] * threads)
+        reference = weakref.ref(backend.graphs.pop())
+        assert not backend.graphs
+        torch._dynamo.reset()
+        del backend
+        gc.collect()
+        return reference() is not None
+
+    ours = survivors(4)
+    autopatch.uninstall()
+    assert ours == survivors(1)

@@ -6,7 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from functorch.compile import nop
 from support import LONG, Pause, Task, call, messages, on_thread
+from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch_support import AT_COMPILE_LOCK, TORCH, Backend, new_function
@@ -37,6 +39,13 @@ def in_backend(pause):
     return torch.compile(new_function(), backend=Backend(pause))(X)
 
 
+def in_lazy_backward_compile(pause):
+    backend = aot_autograd(
+        fw_compiler=nop, bw_compiler=lambda graph, inputs: (in_make_fx(pause), nop(graph, inputs))[1]
+    )
+    torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(1, requires_grad=True)).backward()
+
+
 def in_export(pause):
     class Model(torch.nn.Module):
         def forward(self, x):
@@ -50,15 +59,19 @@ def flags():
 
 
 @pytest.mark.harmless  # which of these fail on stock depends on the release
-@pytest.mark.parametrize("activity", [in_symbolic_trace, in_make_fx, in_aot_trace, in_backend, in_export])
+@pytest.mark.parametrize(
+    "activity", [in_symbolic_trace, in_make_fx, in_aot_trace, in_backend, in_lazy_backward_compile, in_export]
+)
 def test_warm_calls_and_eager_modules_work_beside(activity):
     linear, backend, pause = torch.nn.Linear(1, 1), Backend(), Pause()
     warm = torch.compile(linear, backend=backend)
     expected = warm(X)
     busy = Task(activity, pause)
     with pause:
-        assert on_thread(lambda: (warm(X), linear(X), flags())) == (expected, expected, (False, False, False))
+        assert on_thread(lambda: (linear(X), flags())) == (expected, (False, False, False))
+        waited = not (caller := Task(warm, X).run_until(AT_TURN)).done()
     busy.result()
+    assert (caller.result(), waited) == (expected, activity is in_export and TORCH >= (2, 16))  # see docs/limits.md
     assert (len(backend.graphs), len(backend.runs), flags()) == (1, 2, (False, False, False))
 
 
@@ -77,6 +90,7 @@ def scripted(x):
 
 @pytest.mark.harmless
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
 def test_the_flag_readers_can_be_pickled_and_scripted():
     assert pickle.loads(pickle.dumps(torch.compiler.is_compiling)) is torch.compiler.is_compiling
     assert torch.jit.script(scripted)(X) == 1
@@ -115,6 +129,21 @@ def test_a_trace_that_waits_for_another_threads_trace_goes_on(caplog):
     fx_turns.PATIENCE = 0.05
     assert in_symbolic_trace(lambda x: (on_thread(in_symbolic_trace, lambda y: y), x)[1])(X) == 2
     assert "AUTOPATCH_DISABLE=fx-turns" in messages(caplog)[0]
+
+
+def test_threads_that_first_call_a_graph_together_generate_its_code_in_turn():
+    def watch(body):
+        entered.append(None)
+        return pause(body)
+
+    entered, pause, graph = [], Pause(), in_symbolic_trace(lambda x: x).graph
+    graph.on_generate_code(lambda _: watch)
+    lazy = torch.fx._lazy_graph_module._LazyGraphModule({}, graph)
+    calls = [Task(lazy, X)]
+    with pause:
+        calls.append(Task(lazy, X).run_until("locks.py:__enter__"))
+        assert len(entered) == 1
+    assert [call.result() for call in calls] == [2, 2]
 
 
 STATES = {
@@ -160,7 +189,7 @@ def test_a_new_thread_gets_cuda_graph_state_of_its_own():
 
 def test_inductors_tuner_tunes_once_and_then_takes_no_lock():
     class Launcher:
-        store_cubin, cache_hash, config = False, "", SimpleNamespace(found_by_coordesc=False, pre_hook=None)
+        store_cubin, cache_hash, config = False, "", SimpleNamespace(found_by_coordesc=False, pre_hook=None, kwargs={})
 
         def __call__(self, *args, **kwargs):
             return self

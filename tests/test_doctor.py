@@ -25,7 +25,7 @@ def test_help_and_version_import_no_torch(flag):
 
 @pytest.mark.slow
 def test_a_healthy_installation():
-    findings = json.loads(run(*DOCTOR, "--json", AUTOPATCH_RECOMPILE_LIMIT=2).stdout)
+    findings = json.loads(run(*DOCTOR[:-1], "--json", AUTOPATCH_RECOMPILE_LIMIT=2).stdout)
     assert (findings["ok"], findings["hook"]["active"], findings["problems"]) == (True, True, [])
     assert findings["options"] == {"AUTOPATCH_RECOMPILE_LIMIT": "2"}
     assert {"autopatch", "python", "torch", "triton"} <= findings["versions"].keys()

@@ -148,7 +148,7 @@ def grid_under_torch_compile():
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
     fake_gpu()
-    torch.utils._triton.has_triton = torch._dynamo.variables.builder.has_triton = lambda: True
+    torch.utils._triton.has_triton = torch._dynamo.variables.builder.has_triton = lambda **_: True
     kernel = triton.autotune([triton.Config({"B": b}) for b in (16, 32, 64)], key=["n"])(
         sample_kernels.write_block_size
     )

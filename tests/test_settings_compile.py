@@ -152,3 +152,15 @@ def test_non_recursive_disable_still_skips_one_frame():
         return inner(x + 10 if torch.compiler.is_dynamo_compiling() else x)
 
     assert torch.compile(lambda x: skipped(x), backend="eager")(torch.zeros(1)) == 1
+
+
+@pytest.mark.harmless
+def test_compiled_code_that_reads_a_setting_follows_it():
+    def function(x):
+        return x + dynamo.recompile_limit + inductor.triton.cudagraphs
+
+    compiled = torch.compile(function, backend="eager", fullgraph=True, dynamic=False)
+    assert compiled(torch.zeros(1)) == 8
+    dynamo.recompile_limit = 20
+    with inductor.patch({"triton.cudagraphs": True}):
+        assert compiled(torch.zeros(1)) == 21

@@ -39,45 +39,59 @@ class _Lookup(NamedTuple):
 class _Compiles:
     """Used only under `compile_lock`."""
 
-    def __init__(self, native: Any) -> None:
-        self._native = native
+    def __init__(self, native: Any, edits: Edits) -> None:
+        self._entries, self._edits = native._debug_get_cache_entry_list, edits
+        self._set_lru = getattr(native, "_set_lru_cache", None)  # from torch 2.10
         self.forget()
 
     def forget(self) -> None:
-        self._unfiled: Any = type(None)  # a weak reference to the newest result
-        self._unfiled_by = 0
+        self._unfiled: tuple[Any, Any, int] | None = None  # the newest result and its frame's code, weakly; its thread
         self._lent: set[tuple[int, int, int]] = set()
 
-    def note(self, guarded_code: Any, lookup: _Lookup) -> None:
+    def note(self, frame: Any, guarded_code: Any, lookup: _Lookup) -> None:
         guarded_code.guard_manager._autopatch_lookup = lookup
-        self._unfiled, self._unfiled_by = weakref.ref(guarded_code), threading.get_ident()
+        self._unfiled = weakref.ref(guarded_code), weakref.ref(frame.f_code), threading.get_ident()
         self._lent.clear()
 
     def wait_until_filed(self) -> None:
         """Dynamo's C code files a result in the cache a moment after the lock is released."""
         deadline = time.monotonic() + 2  # in case an interrupt made that thread drop the result
-        while self._unfiled_by != threading.get_ident() and time.monotonic() < deadline:
-            result = self._unfiled()
-            if result is None or result.guard_manager.cache_entry is not None:
-                break
-            del result
+        while not self._is_filed() and time.monotonic() < deadline:
             time.sleep(0.0002)
-        self._unfiled = type(None)
+        self._unfiled = None
+
+    def _is_filed(self) -> bool:
+        if self._unfiled is None or self._unfiled[2] == threading.get_ident():
+            return True
+        result, code = self._unfiled[0](), self._unfiled[1]()
+        if result is None or code is None:
+            return True
+        return any(entry.guard_manager is result.guard_manager for entry in self._entries(code))
 
     def find(self, frame: Any, lookup: _Lookup) -> Any:
         entries = [
             (filed.region != lookup.region, entry)
-            for entry in self._native._debug_get_cache_entry_list(frame.f_code)
+            for entry in self._entries(frame.f_code)
             if (filed := getattr(entry.guard_manager, "_autopatch_lookup", None)) and lookup.would_find(filed)
         ]
         for _, entry in sorted(entries, key=lambda pair: pair[0]):
             guards, code = entry.guard_manager, entry.code
-            # A second miss with nothing new in between is no race: dynamo's lookup disagrees with us, and it wins.
-            loan = threading.get_ident(), id(code), fx_turns.traces_ended
-            if code is not None and loan not in self._lent and guards.check(frame.f_locals):
-                self._lent.add(loan)
-                return code, guards, entry.compile_id
+            if code is not None and guards.check(frame.f_locals):
+                loan = threading.get_ident(), id(code), fx_turns.traces_ended
+                # If the same miss keeps coming, dynamo's lookup disagrees with ours, and it wins.
+                if loan not in self._lent or self._stop_reordering():
+                    self._lent.add(loan)
+                    return code, guards, entry.compile_id
         return None
+
+    def _stop_reordering(self) -> bool:
+        """A hit moves its entry to the front, so a lookup on another thread can pass it by. True the first time."""
+        set_lru, self._set_lru = self._set_lru, None
+        if set_lru is not None:
+            set_lru(False)
+            self._edits.on_undo(lambda: set_lru(True))
+            self._lent.clear()
+        return set_lru is not None
 
 
 def apply(convert_frame: Any, edits: Edits) -> None:
@@ -89,7 +103,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
     on_miss = expect_function(convert_frame.CatchErrorsWrapper, "__call__", "self", "frame")
     under_lock = expect_function(convert_frame.ConvertFrameAssert, "__call__", "self", "frame")
     current_region = getattr(native, "get_eval_frame_isolate_recompiles_id", lambda: _DEFAULT_REGION)
-    stand_ins, compiles, thread = StandIns(convert_frame, native, edits), _Compiles(native), threading.local()
+    stand_ins, compiles, thread = StandIns(convert_frame, native, edits), _Compiles(native, edits), threading.local()
     after_fork(compiles.forget)
 
     @edits.replacing(convert_frame.CatchErrorsWrapper, "__call__")
@@ -110,6 +124,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
         if lookup is None or convert_frame.config.enable_compiler_collectives:
             return under_lock(self, frame, *args, **kwargs)
         compiles.wait_until_filed()
+        stand_ins.retire_used(frame.f_code)
         if found := compiles.find(frame, lookup):
             code, guards, compile_id = found
             journal.count(journal.functions, journal.function_name(frame.f_code), duplicates_avoided=1)
@@ -119,7 +134,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
             )
         result = under_lock(self, frame, *args, **kwargs)
         if result.guarded_code is not None:
-            compiles.note(result.guarded_code, lookup)
+            compiles.note(frame, result.guarded_code, lookup)
         return result
 
 

@@ -2,7 +2,7 @@
 
 Dynamo can run compiled code for a miss only by filing a new entry. Giving it the original's guards
 would count against the limits, and would escape invalidation, which knows one entry for each guard.
-A stand-in sinks behind the real entries as they are hit, so warm lookups do not pass it.
+A stand-in sinks behind the real entries as they are hit, and is retired at the function's next miss.
 """
 
 from __future__ import annotations
@@ -35,9 +35,9 @@ class StandIns:
             def populate_diff_guard_manager(self) -> None:
                 """Keep the guard that fails."""
 
-        self._class = StandIn
+        self._class, self._guards, self._native = StandIn, guards, native
         StandIn()  # decline now, if it cannot be built
-        self._leave_out_of_counts(convert_frame, native, edits)
+        self._leave_out_of_counts(convert_frame, edits)
         self._leave_out_of_reasons(guards, edits)
         self._retire_with_original(guards.CheckFunctionManager, edits)
 
@@ -46,7 +46,19 @@ class StandIns:
         vars(original).setdefault("_autopatch_stand_ins", []).append(stand_in)
         return stand_in
 
-    def _leave_out_of_counts(self, convert_frame: Any, native: Any, edits: Edits) -> None:
+    def retire_used(self, code: Any) -> None:
+        for entry in self._native._debug_get_cache_entry_list(code):
+            if isinstance(entry.guard_manager, self._class) and entry.code is not None:
+                self._retire(entry.guard_manager)
+
+    def _retire(self, stand_in: Any) -> None:
+        """The entry drops its code, and lookups pass it without running a guard."""
+        if hasattr(self._guards, "_invalidate_cache_entry"):  # newer releases
+            self._guards._invalidate_cache_entry(stand_in, stand_in)
+        elif stand_in.cache_entry is not None and stand_in.extra_state is not None:
+            stand_in.extra_state.invalidate(stand_in.cache_entry, stand_in)
+
+    def _leave_out_of_counts(self, convert_frame: Any, edits: Edits) -> None:
         compute_cache_size = expect_function(convert_frame, "compute_cache_size", "frame")
 
         def real(entries: list[Any]) -> list[Any]:
@@ -54,7 +66,7 @@ class StandIns:
 
         @edits.replacing(convert_frame, "compute_cache_size")
         def count_real_entries(frame: Any, entries: Any, *total: int) -> Any:
-            in_every_region = real(native._debug_get_cache_entry_list(frame.f_code))
+            in_every_region = real(self._native._debug_get_cache_entry_list(frame.f_code))
             if total:
                 return compute_cache_size(frame, real(entries), len(in_every_region))
             chain = None  # up to torch 2.12, a linked list
@@ -76,6 +88,5 @@ class StandIns:
         @edits.replacing(manager_class, "invalidate")
         def invalidate_with_stand_ins(manager: Any, *args: Any, **kwargs: Any) -> None:
             for stand_in in getattr(getattr(manager, "guard_manager", None), "_autopatch_stand_ins", ()):
-                if stand_in.cache_entry is not None and stand_in.extra_state is not None:
-                    stand_in.extra_state.invalidate(stand_in.cache_entry, stand_in)
+                self._retire(stand_in)
             invalidate(manager, *args, **kwargs)

@@ -5,6 +5,9 @@ It has to find the key that `Autotuner.run` would make, so it applies only to ve
 
 from __future__ import annotations
 
+from contextlib import suppress
+from itertools import repeat
+from operator import itemgetter
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -17,7 +20,7 @@ T = TypeVar("T")
 TESTED = ("3.4", "3.5", "3.6", "3.7", "3.8", "3.9")
 _MOST_REMEMBERED = 256
 _NO_DTYPE = object()
-_dtype_names: dict[int, str] = {}  # by id: torch's dtypes live as long as the process
+_DTYPE, _OR_NONE = repeat("dtype"), repeat(_NO_DTYPE)  # arguments of getattr, for `map`
 
 
 class _Plan:
@@ -25,21 +28,27 @@ class _Plan:
 
     def __init__(self, tuner: Any) -> None:
         self.keys, self.arg_names = _snapshot(tuner.keys), _snapshot(tuner.arg_names)
-        self.layouts: dict[tuple[Any, ...], tuple[list[int], list[int] | None]] = {}
+        self.layouts: dict[tuple[Any, ...], tuple[Any, tuple[str, ...]]] = {}
         self.options: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
 
-    def lay_out(self, call: tuple[Any, ...]) -> tuple[list[int], list[int] | None]:
-        """For a count of positional arguments and some keywords: where the key values are, and the kernel's arguments.
+    def lay_out(self, call: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
+        """The two halves of a key: a function that picks the key's values from all values, and the dtypes' names.
 
-        The second is None if it is simply all of them.
+        `call` is the keywords, and then each value's dtype.
         """
-        count, *keywords = call
+        dtypes = call[len(kwargs) :]
+        count = len(dtypes) - len(kwargs)
         place = dict(zip(self.arg_names, range(count), strict=False))
-        place.update((name, count + index) for index, name in enumerate(keywords) if name in self.arg_names)
-        arguments = list(place.values())
-        everything = arguments == list(range(count + len(keywords)))
-        layout = [place[name] for name in self.keys if name in place], None if everything else arguments
-        return _remember(self.layouts, call, layout)
+        place.update((name, count + index) for index, name in enumerate(kwargs) if name in self.arg_names)
+        places = [place[name] for name in self.keys if name in place]
+        if len(places) > 1:
+            pick: Any = itemgetter(*places)
+        else:  # only a slice gives a tuple of one or none
+            pick = itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+        layout = pick, tuple(str(dtypes[index]) for index in place.values() if dtypes[index] is not _NO_DTYPE)
+        with suppress(TypeError):  # a dtype that cannot be hashed
+            _remember(self.layouts, (len(kwargs), call), layout)
+        return layout
 
     def note_options(self, config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """`all_kwargs()` is slow, and comparing the config with a snapshot is not."""
@@ -56,13 +65,6 @@ def _remember(memory: dict[Any, T], key: Any, value: T) -> T:
         memory.clear()
     memory[key] = value
     return value
-
-
-def _dtype_name(dtype: Any) -> str:
-    name = str(dtype)
-    if (type(dtype).__module__, type(dtype).__name__) == ("torch", "dtype"):
-        _dtype_names[id(dtype)] = name
-    return name
 
 
 def apply(triton: Any, edits: Edits) -> None:
@@ -85,16 +87,13 @@ def apply(triton: Any, edits: Edits) -> None:
             plan = state.plan = _Plan(self)
         attributes, configs = self.__dict__, self.configs
         if len(configs) > 1:
-            call, values = (len(args), *kwargs), (*args, *kwargs.values())
-            key_places, argument_places = plan.layouts.get(call) or plan.lay_out(call)
-            parts = []
-            for place in key_places:
-                parts.append(values[place])
-            for value in values if argument_places is None else map(values.__getitem__, argument_places):
-                dtype = getattr(value, "dtype", _NO_DTYPE)
-                if dtype is not _NO_DTYPE:
-                    parts.append(_dtype_names.get(id(dtype)) or _dtype_name(dtype))
-            key, cache = tuple(parts), attributes.get("cache", ())
+            values = (*args, *kwargs.values())
+            call = (*kwargs, *map(getattr, values, _DTYPE, _OR_NONE))
+            try:
+                pick, dtype_names = plan.layouts[len(kwargs), call]
+            except (KeyError, TypeError):
+                pick, dtype_names = plan.lay_out(call, kwargs)
+            key, cache = pick(values) + dtype_names, attributes.get("cache", ())
             config = cache.get(key) if type(cache) is dict else cache[key] if key in cache else None  # noqa: SIM401
             if config is None:
                 return locked_run(self, *args, **kwargs)

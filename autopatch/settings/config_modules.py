@@ -25,6 +25,15 @@ class ConfigSetting(Setting):
 
     __slots__ = ("entry", "stock", "unset")
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """From torch 2.14, dynamo traces a read down to here. It guards on what a ContextVar's `get` returns."""
+        return ContextVar
+
+    @property
+    def name(self) -> str:
+        return str(self.stock.name)
+
     def __init__(self, entry: Any, unset: object) -> None:
         # torch would give each context its own copy of a default container.
         container = entry.env_value_default is unset and not isinstance(entry.default, _IMMUTABLE)
@@ -82,7 +91,7 @@ def apply(config_module: Any, edits: Edits) -> None:
 
     def adopt(module: Any) -> None:
         for entry in module._config.values():
-            if entry.alias is None and isinstance(entry.user_override, ContextVar):
+            if entry.alias is None and type(entry.user_override) is ContextVar:
                 setting = kind(entry, unset)
                 if (earlier := setting.stock.get()) is not unset:
                     setting.stock.set(unset)

@@ -84,7 +84,7 @@ def _first_match(module: Any, key: str, name: str) -> tuple[Any, Rule, str]:
         return match
     value = override.get() if isinstance(override, Setting | ContextVar) else override
     if value is not unset:
-        rule: Rule = "own" if isinstance(override, ContextVar) else "shared"
+        rule: Rule = "own" if type(override) is ContextVar else "shared"
         if origin := journal.shared_origin(name, value):
             return value, rule, origin
         if value != entry.default:  # reading a container leaves a copy of the default here

@@ -1,0 +1,137 @@
+"""Load and memory: `pytest -m soak`. The alarm in conftest.py is the deadlock watchdog, and prints every stack."""
+
+import collections
+import gc
+import itertools
+import os
+import random
+import sys
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import LONGEST_PROCESS, Task, fork, on_thread
+from torch._dynamo import config
+from torch_support import new_function, per_context, tuned
+
+pytestmark = [pytest.mark.soak, per_context]
+SECONDS = float(os.environ.get("SOAK_SECONDS", 300))
+
+
+def read():
+    return config.repro_level
+
+
+class Client:
+    """Each method does one thing and checks its outcome."""
+
+    def __init__(self, seed, world):
+        self.rng, self.world = random.Random(seed), world
+        self.numbers = itertools.count(1_000_000 * (seed + 1))
+
+    def assign(self):
+        config.repro_level = value = next(self.numbers)
+        assert read() == on_thread(read) == value
+
+    def patch(self):
+        before = read()
+        with config.patch(repro_level=(value := next(self.numbers))):
+            task = self.world["pool"].submit(read)
+        assert (task.result(), read()) == (value, before)
+
+    def see_the_main_thread(self):
+        least = self.world["limit"]
+        assert config.recompile_limit >= least
+
+    def compile(self):
+        size, value = self.rng.randrange(2, 5), float(self.rng.randrange(1000))
+        assert self.world["function"](torch.full((size,), value)).tolist() == [value + 1] * size
+
+    def tune(self):
+        x = torch.tensor(value := float(self.rng.randrange(1000)))
+        assert self.world["kernel"].run(x, self.rng.randrange(20)) == value + 1
+
+    def fork(self):
+        if self.rng.random() < 0.01:
+            assert fork(lambda: (read(), tuned().run(None, 1), bool(config.get_hash())))() == (read(), 32, True)
+
+
+def test_sixty_four_threads():
+    def renew():
+        world["function"] = torch.compile(new_function(), backend="aot_eager", dynamic=False)
+        world["kernel"] = tuned(lambda x, n, B: x.add_(1), restore_value=["x"])
+        config.recompile_limit = world["limit"] + 1
+        world["limit"] += 1
+
+    def work(seed):
+        client, done = Client(seed, world), collections.Counter()
+        while time.monotonic() < deadline:
+            step = client.rng.choice(["assign", "patch", "see_the_main_thread", "compile", "tune", "fork"])
+            getattr(client, step)()
+            done[step] += 1
+        return done
+
+    world, deadline = {"pool": ThreadPoolExecutor(8), "limit": 8}, time.monotonic() + SECONDS
+    renew()
+    sys.setswitchinterval(1e-5)
+    tasks = [Task(work, seed) for seed in range(64)]
+    while time.monotonic() < deadline and not any(task.done() for task in tasks):
+        time.sleep(5)  # paces the load; no outcome rests on it
+        renew()
+    total = sum((task.result(LONGEST_PROCESS) for task in tasks), collections.Counter())
+    print(dict(total), "new functions:", world["limit"] - 8, file=sys.stderr)
+    assert len(total) == 6
+
+
+def growth(step, count):
+    """Bytes that `count` more steps add, once the bounded tables have filled."""
+    tracemalloc.start()
+    sizes = []
+    for repeat in (count // 10, count):
+        step(repeat)
+        gc.collect()
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    return sizes[1] - sizes[0]
+
+
+def test_memory_is_flat_over_short_threads():
+    def step(count):
+        for number in range(count):
+            with config.patch(recompile_limit=number):
+                assert on_thread(lambda: (setattr(config, "repro_level", 9), config.recompile_limit)[1]) == number
+
+    assert growth(step, 100_000) < 200_000
+
+
+def test_memory_is_flat_over_pool_tasks():
+    def step(count):
+        for number in range(count // 1000):
+            with config.patch(repro_level=number):
+                assert set(pool.map(lambda _: read(), range(1000))) == {number}
+
+    pool = ThreadPoolExecutor(2)
+    assert growth(step, 1_000_000) < 200_000
+
+
+def test_memory_is_flat_along_a_chain_of_threads():
+    def link(left, ended):
+        seen.add(read() - left)
+        config.repro_level = left - 1
+        with config.patch(verbose=True):
+            if left:
+                threading.Thread(target=link, args=(left - 1, ended)).start()
+                return
+        sizes.append(tracemalloc.get_traced_memory()[0])  # while the last link holds all that it inherited
+        ended.set()
+
+    seen, sizes = set(), []
+    tracemalloc.start()
+    for depth in (1000, 10_000):
+        config.repro_level = depth
+        threading.Thread(target=link, args=(depth, ended := threading.Event())).start()
+        assert ended.wait(LONGEST_PROCESS)
+    assert seen == {0}
+    assert sizes[1] - sizes[0] < 200_000
