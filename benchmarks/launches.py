@@ -31,7 +31,7 @@ def launchers(contender):
     if contender == LOCK:
         add_global_lock()
     x, tuned = torch.ones(128, device="cuda"), autotuned((128, 256))
-    kernel, extra = (blend, {"B": 128}) if contender == BARE else (tuned, {})
+    kernel, extra = (blend, tuned.configs[0].all_kwargs()) if contender == BARE else (tuned, {})
     return (
         lambda: kernel[(1,)](x, x, x, x, 128, 0.0, 0.0, **extra),
         lambda: kernel[(1,)](a=x, b=x, c=x, out=x, n=128, left=0.0, right=0.0, **extra),

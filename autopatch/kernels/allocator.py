@@ -83,7 +83,7 @@ def apply(triton: Any, edits: Edits) -> None:
         if (allocator := _setting.get()) is not None:
             set_allocator(allocator)
         _setting.clear()
-        shared.pop(_setting, None)
+        _setting.share(None)
 
     edits.set(triton, "set_allocator", set_allocator_by_the_rules)
     edits.on_undo(give_back)

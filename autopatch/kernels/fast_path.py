@@ -34,10 +34,9 @@ class _Plan:
     def lay_out(self, call: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
         """The two halves of a key: a function that picks the key's values from all values, and the dtypes' names.
 
-        `call` is the keywords, and then each value's dtype.
+        `call` is the count of positional arguments, the keywords, and then each value's dtype.
         """
-        dtypes = call[len(kwargs) :]
-        count = len(dtypes) - len(kwargs)
+        count, dtypes = call[0], call[1 + len(kwargs) :]
         place = dict(zip(self.arg_names, range(count), strict=False))
         place.update((name, count + index) for index, name in enumerate(kwargs) if name in self.arg_names)
         places = [place[name] for name in self.keys if name in place]
@@ -47,7 +46,7 @@ class _Plan:
             pick = itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
         layout = pick, tuple(str(dtypes[index]) for index in place.values() if dtypes[index] is not _NO_DTYPE)
         with suppress(TypeError):  # a dtype that cannot be hashed
-            _remember(self.layouts, (len(kwargs), call), layout)
+            _remember(self.layouts, call, layout)
         return layout
 
     def note_options(self, config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -88,9 +87,9 @@ def apply(triton: Any, edits: Edits) -> None:
         attributes, configs = self.__dict__, self.configs
         if len(configs) > 1:
             values = (*args, *kwargs.values())
-            call = (*kwargs, *map(getattr, values, _DTYPE, _OR_NONE))
+            call = (len(args), *kwargs, *map(getattr, values, _DTYPE, _OR_NONE))
             try:
-                pick, dtype_names = plan.layouts[len(kwargs), call]
+                pick, dtype_names = plan.layouts[call]
             except (KeyError, TypeError):
                 pick, dtype_names = plan.lay_out(call, kwargs)
             key, cache = pick(values) + dtype_names, attributes.get("cache", ())

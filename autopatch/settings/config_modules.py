@@ -97,6 +97,7 @@ def apply(config_module: Any, edits: Edits) -> None:
                     setting.stock.set(unset)
                     if setting.base is not unset and earlier == setting.base:
                         setting.base = earlier  # only read so far, and the reader may still hold it
+                        setting.share(None)
                     else:
                         setting.assign(earlier, "code that ran before autopatch.install()")
                 adopted.append(setting)
@@ -106,7 +107,7 @@ def apply(config_module: Any, edits: Edits) -> None:
         for setting in adopted:
             setting.stock.set(setting.get())
             setting.entry.user_override = setting.stock
-            context.shared.pop(setting, None)
+            setting.share(None)
 
     edits.on_undo(give_back)
     blocks.apply(config_module, edits)

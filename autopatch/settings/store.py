@@ -7,8 +7,12 @@ import threading
 from typing import Any
 
 from .. import options
+from ..locks import ForkSafeLock
 from . import context
 from .context import EMPTY, FOREVER, Layers, Scope, Value, View, current, shared
+
+_get_view = current.get
+_sharing = ForkSafeLock()
 
 
 def assignments_are_shared() -> bool:
@@ -22,16 +26,30 @@ def assignments_are_shared() -> bool:
 
 
 class Setting:
-    __slots__ = ("_epoch", "base")
+    __slots__ = ("_epoch", "_everyones", "base")
 
     def __init__(self, base: Any) -> None:
         self.base = base  # what `get` returns when nothing is set
+        self._everyones = base  # saves the commonest read a lookup in `shared`
         self._epoch: Scope | None = None
 
     def get(self) -> Any:
-        view = current.get()
-        found = shared.get(self) if view is EMPTY else self.find(view)
-        return self.base if found is None else found[0]
+        view = _get_view()
+        if view is EMPTY:
+            return self._everyones
+        for layer in view.layers:
+            if self in layer[1]:
+                return self._read(view)
+        return self._everyones if view.hold.shared is None else self._read(view)
+
+    def share(self, new: Value | None) -> None:
+        """Set the process-wide value, or take it back."""
+        with _sharing:
+            if new is None:
+                shared.pop(self, None)
+            else:
+                shared[self] = new
+            self._everyones = self.base if new is None else new.value
 
     def find(self, view: View) -> Value | None:
         for scope, values in view.layers:
@@ -78,7 +96,7 @@ class Setting:
         """Take back this context's assignment."""
         view = current.get()
         if assignments_are_shared():
-            shared.pop(self, None)
+            self.share(None)
         context.show(self._without(view.own), view.inherited, view.hold)
 
     def borrow(self, value: Any) -> None:
@@ -110,10 +128,7 @@ class Setting:
         return self.base if found is None else found.value
 
     def _publish(self, new: Value) -> None:
-        if self in shared and self.same(new.value, self.base):
-            shared.pop(self, None)
-        else:
-            shared[self] = new
+        self.share(None if self in shared and self.same(new.value, self.base) else new)
         epoch, self._epoch = self._epoch, None
         if epoch is not None:
             epoch.open = False
