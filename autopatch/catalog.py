@@ -79,6 +79,12 @@ PATCHES = (
         {CONVERT_FRAME: "apply"},
     ),
     Patch(
+        "fullgraph-count",
+        "threads keep off each other's frame count",
+        "compile.frame_count",
+        {"torch._dynamo.eval_frame": "apply"},
+    ),
+    Patch(
         "tracing-flags",
         "is_compiling() and its kin are per thread",
         "compile.flags",

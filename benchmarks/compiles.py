@@ -21,6 +21,7 @@ def warm_calls(contender):
     torch.set_num_threads(1)
     functions = {
         "warm x + 1": torch.compile(lambda x: x + 1),
+        "warm x + 1, fullgraph=True": torch.compile(lambda x: x + 1, fullgraph=True),
         "warm x + 1, dynamic=False": torch.compile(lambda x: x + 1, dynamic=False),
         "warm x + 1, dynamic=False, after 7 bursts": (busy := torch.compile(lambda x: x + 1, dynamic=False)),
     }
@@ -45,7 +46,7 @@ def answer_new_lengths(contender, backend, threads):
 
 def main():
     results = side_by_side(warm_calls, [OURS], processes=5)
-    show_all(results, {name: 1.05 if "dynamic" in name else 1.02 for name in results})
+    show_all(results, {"warm x + 1": 1.02} | {name: 1.05 for name in results if "dynamic" in name})
     for backend in ("aot_eager", "inductor"):
 
         def measure(contender, threads, backend=backend):

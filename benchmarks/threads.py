@@ -48,6 +48,7 @@ def worker(contender):
 def main():
     results = side_by_side(worker, [OURS, "OpenTelemetry", "Sentry"])
     results = {
-        name: {who: by[who] for who in ("stock", OURS)} if name.startswith("read") else by for name, by in results.items()
+        name: {who: by[who] for who in ("stock", OURS)} if name.startswith("read") else by
+        for name, by in results.items()
     }
     show_all(results, {name: 1.2 if "100 keys" in name else 1.1 for name in results})

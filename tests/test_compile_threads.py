@@ -1,13 +1,15 @@
 """One thread's compile or trace does not break another."""
 
+import inspect
 import pickle
+import sys
 import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
 from functorch.compile import nop
-from support import LONG, Pause, Task, call, messages, on_thread
+from support import LONG, Pause, Task, call, messages, on_thread, wait_until
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
@@ -144,6 +146,32 @@ def test_threads_that_first_call_a_graph_together_generate_its_code_in_turn():
         calls.append(Task(lazy, X).run_until("locks.py:__enter__"))
         assert len(entered) == 1
     assert [call.result() for call in calls] == [2, 2]
+
+
+@pytest.mark.skipif(not (2, 12) <= TORCH <= (2, 14), reason="upstream is right here")
+def test_warm_fullgraph_calls_do_not_spoil_each_others_frame_count():
+    def call_stopping_at(source, occurrence):
+        lines, first = inspect.getsourcelines(torch._dynamo.eval_frame._TorchDynamoContext.__call__)
+        stop, pause = [number for number, line in enumerate(lines, first) if source in line][occurrence], Pause()
+
+        def trace(frame, event, _):
+            if frame.f_code.co_name == "compile_wrapper":
+                return pause(trace) if (event, frame.f_lineno) == ("line", stop) else trace
+
+        task = Task(lambda: (sys.settrace(trace), function(X))[1])
+        wait_until(lambda: pause.reached.is_set() or task.done())
+        return lambda: (pause.released.set(), task.result())[1]
+
+    function = torch.compile(new_function(), backend="eager", fullgraph=True)
+    function(X)
+    finish_first = call_stopping_at("set_fullgraph_compiled_frame_count(-1)", 1)
+    finish_second = call_stopping_at("set_fullgraph_compiled_frame_count(-1)", 0)
+    assert finish_first() == 2
+    finish_third = call_stopping_at("is_fx_symbolic_tracing()", 0)
+    assert (finish_second(), finish_third()) == (2, 2)
+    if TORCH > (2, 12):  # the check itself still works
+        with pytest.raises(RuntimeError, match="found no compiled frames"), torch._dynamo.config.patch(disable=True):
+            torch.compile(new_function(), backend="eager", fullgraph=True)(X)
 
 
 STATES = {

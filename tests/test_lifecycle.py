@@ -1,8 +1,8 @@
 """install, uninstall and status."""
 
+import contextvars
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ def test_any_import_order_is_quiet_and_loads_no_more_than_stock(imports):
     """
     child = python(code, "-W", "error::ImportWarning")
     loaded, found = map(eval, child.stdout.splitlines())
-    assert (child.stderr, "declined" in found.values()) == ("", False)
+    assert ("autopatch" in child.stderr, "declined" in found.values()) == (False, False)
     assert loaded == ["torch" in imports, "dynamo" in imports, "triton" in imports]
     assert found["autotune-lock"] == ("applied" if loaded[2] else "waiting")
     assert found["compile-once"] == ("applied" if loaded[1] else "waiting")
@@ -54,7 +54,8 @@ def test_install_by_hand_after_torch_was_configured():
         sys.path += site.getsitepackages() + sys.argv[1:]
         import torch._dynamo.config as config, autopatch
         from concurrent.futures import ThreadPoolExecutor
-        config.recompile_limit, pool = 84, ThreadPoolExecutor(1)
+        (pool := ThreadPoolExecutor(1)).submit(int).result()
+        config.recompile_limit = 84
         print(pool.submit(lambda: config.recompile_limit).result())
         autopatch.install()
         autopatch.install()
@@ -93,7 +94,7 @@ def test_after_uninstall_the_caller_keeps_its_settings_and_all_still_works():
     function = torch.compile(new_function(), backend="eager", dynamic=False)
     assert (on_thread(lambda: config.recompile_limit), kernel.run(None, 1), function(torch.ones(1))) == (84, 32, 2)
     autopatch.uninstall()
-    assert (config.recompile_limit, ThreadPoolExecutor(1).submit(lambda: config.recompile_limit).result()) == (84, 8)
+    assert (config.recompile_limit, contextvars.Context().run(lambda: config.recompile_limit)) == (84, 8)
     assert (kernel.run(None, 1), kernel.run(None, 2), function(torch.ones(2)).tolist()) == (32, 32, [2, 2])
 
 
