@@ -5,8 +5,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from statistics import median
 
 from .measure import OURS, STOCK, call, serve, show, show_all, side_by_side
+
+QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": 1, "TORCH_LOGS": "-dynamo"}
 
 
 def from_threads(count, function):
@@ -51,10 +54,10 @@ def main():
 
         def measure(contender, threads, backend=backend):
             with tempfile.TemporaryDirectory() as cache:
-                return call(answer_new_lengths, contender, backend, threads, TORCHINDUCTOR_CACHE_DIR=cache)
+                return call(answer_new_lengths, contender, backend, threads, TORCHINDUCTOR_CACHE_DIR=cache, **QUIET)
 
-        alone = measure(STOCK, 1)[0]
-        for contender, target in ((OURS, 1.3), (STOCK, None)):
-            seconds, graphs = measure(contender, 8)
+        rounds = [(measure(STOCK, 1), measure(OURS, 8), measure(STOCK, 8)) for _ in range(3)]
+        (alone, _), ours, stock = map(median, zip(*rounds, strict=True))
+        for contender, target, (seconds, graphs) in ((OURS, 1.3, ours), (STOCK, None, stock)):
             note = f"{graphs} graphs; {seconds:.1f} against {alone:.1f} s"
             show(f"MiniLM on {backend}, 8 threads to stock's 1: {contender}", seconds / alone, target, note)

@@ -24,9 +24,10 @@ class _Flags(threading.local):
 
 _autopatch_flags = _Flags()
 
-# The readers below run with torch's globals, where these two names exist.
+# The readers below run with torch's globals, where these names exist.
 torch: Any
 is_fx_tracing_warning: Any
+_autopatch_has_exported: bool
 
 
 def is_compiling() -> bool:
@@ -37,7 +38,8 @@ def is_compiling() -> bool:
 
 
 def is_exporting() -> bool:
-    return _autopatch_flags._is_exporting_flag
+    # Each warm call asks several times, and a global is quicker to read than a thread-local.
+    return _autopatch_has_exported and _autopatch_flags._is_exporting_flag  # noqa: F821
 
 
 def is_fx_tracing() -> bool:
@@ -54,6 +56,8 @@ def apply_to_compiler(compiler: Any, edits: Edits) -> None:
     expect(compiler, "is_compiling")
     if "_is_compiling_flag" not in vars(compiler):
         raise NotNeeded("these flags are per thread in this torch")
+    compiler._autopatch_has_exported = False
+    edits.on_undo(lambda: vars(compiler).pop("_autopatch_has_exported"))
     _make_per_thread(compiler, edits, _is_compiling_flag=is_compiling, _is_exporting_flag=is_exporting)
     if hasattr(compiler, "_compile_session_context"):  # from torch 2.13
         session = compiler._compile_session_context
@@ -108,7 +112,12 @@ def _make_per_thread(module: Any, edits: Edits, **readers: Any) -> None:
 
 
 def _per_thread_attribute(flag: str) -> property:
-    return property(lambda _: getattr(_autopatch_flags, flag), lambda _, value: setattr(_autopatch_flags, flag, value))
+    def write(module: Any, value: bool) -> None:
+        if value and flag == "_is_exporting_flag":
+            module._autopatch_has_exported = True
+        setattr(_autopatch_flags, flag, value)
+
+    return property(lambda _: getattr(_autopatch_flags, flag), write)
 
 
 def _give_code(module: Any, flag: str, reader: Any, edits: Edits) -> None:
