@@ -60,7 +60,6 @@ def flags():
     return torch.compiler.is_compiling(), torch.compiler.is_exporting(), torch.fx._symbolic_trace.is_fx_tracing()
 
 
-@pytest.mark.harmless  # which of these fail on stock depends on the release
 @pytest.mark.parametrize(
     "activity", [in_symbolic_trace, in_make_fx, in_aot_trace, in_backend, in_lazy_backward_compile, in_export]
 )
@@ -118,7 +117,6 @@ def test_a_cold_compile_beside_a_trace():
     assert (cold.result(), trace.result()(X), torch.nn.Module.__call__) == (1, 2, stock)
 
 
-@pytest.mark.harmless
 def test_a_trace_that_compiles_against_a_compile_that_traces():
     pause = Pause()
     trace = Task(make_fx(lambda x: torch.cond(pause(x).sum() > 0, torch.sin, torch.cos, (x,))), X)
@@ -176,7 +174,7 @@ def test_warm_fullgraph_calls_do_not_spoil_each_others_frame_count():
 
 STATES = {
     "dtype": (torch.set_default_dtype, torch.get_default_dtype, torch.bfloat16, torch.float32),
-    "precision": (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision, "highest", "high"),
+    "precision": (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision, "medium", "highest"),
     "deterministic": (torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled, False, True),
 }
 

@@ -15,6 +15,7 @@ def libraries(tmp_path):
     return tmp_path
 
 
+@pytest.mark.harmless
 def test_start_up_loads_one_module_and_says_nothing():
     child = python(LOADED, "-W", "error", AUTOPATCH_RECOMPILE_LIMIT="abc", AUTOPATCH_TYPO=1)
     assert (child.stdout, child.stderr) == ("_autopatch_hook\n", "")

@@ -157,10 +157,10 @@ def test_non_recursive_disable_still_skips_one_frame():
 @pytest.mark.harmless
 def test_compiled_code_that_reads_a_setting_follows_it():
     def function(x):
-        return x + dynamo.recompile_limit + inductor.triton.cudagraphs
+        return x + dynamo.recompile_limit + inductor.max_autotune
 
     compiled = torch.compile(function, backend="eager", fullgraph=True, dynamic=False)
     assert compiled(torch.zeros(1)) == 8
     dynamo.recompile_limit = 20
-    with inductor.patch({"triton.cudagraphs": True}):
+    with inductor.patch(max_autotune=True):
         assert compiled(torch.zeros(1)) == 21

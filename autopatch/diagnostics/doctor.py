@@ -102,9 +102,9 @@ def _other_interpreter() -> list[str]:
 
 
 def _run_child(module: str, environ: dict[str, str], on_line: Callable[[Any], None]) -> str:
-    """Feed each JSON line of the child's output to `on_line`, and return its last other line."""
+    """Feed each JSON line of the child's output to `on_line`, and return how it ended, for results that never came."""
     code = f"import sys; sys.path.append(sys.argv[1]); from autopatch.diagnostics.{module} import main; main()"
-    command, last = [*_python(), "-c", code, str(_ROOT)], "no output"
+    command, last = [*_python(), "-c", code, str(_ROOT)], ""
     with subprocess.Popen(
         command, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace"
     ) as child:
@@ -116,8 +116,10 @@ def _run_child(module: str, environ: dict[str, str], on_line: Callable[[Any], No
                 on_line(json.loads(line))
             elif line.strip():
                 last = line.strip()
+        timed_out = watchdog.finished.is_set()
         watchdog.cancel()
-    return last
+    ending = f"stopped after {_LONGEST_RUN} s" if timed_out else f"exit status {child.returncode}"
+    return f"{last}; {ending}" if last else ending
 
 
 def _inspect(scratch: Path) -> dict[str, Any]:
