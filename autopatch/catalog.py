@@ -103,6 +103,12 @@ PATCHES = (
         {"torch.fx._lazy_graph_module": "apply"},
     ),
     Patch(
+        "fake-device-guard",
+        "a compile outlives an earlier one's thread",
+        "compile.device_guard",
+        {"torch._subclasses.fake_tensor": "apply"},
+    ),
+    Patch(
         "cudagraph-threads",
         "reduce-overhead works on any thread",
         "compile.cudagraphs",

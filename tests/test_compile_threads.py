@@ -4,6 +4,7 @@ import inspect
 import pickle
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -211,6 +212,17 @@ def test_a_new_thread_gets_cuda_graph_state_of_its_own():
     from torch._inductor.cudagraph_trees import get_container
 
     assert on_thread(get_container, 0) is not get_container(0)
+
+
+@pytest.mark.fresh
+@pytest.mark.skipif(TORCH not in [(2, 10), (2, 11)] or not torch.version.cuda, reason="upstream is right here")
+def test_threads_compile_after_the_first_one_that_compiled_has_ended():
+    for _ in range(3):
+        task = Task(torch.compile(new_function(), backend="eager"), X)
+        assert task.result() == 2
+        wait_until(lambda task=task: not Path(f"/proc/self/task/{task.thread.native_id}").exists())
+    with torch._subclasses.FakeTensorMode():  # what the stand-in guard is for
+        assert torch.ones(2, device="cuda")[0].is_cuda
 
 
 def test_inductors_tuner_tunes_once_and_then_takes_no_lock():

@@ -27,6 +27,7 @@ TARGETS = {
     "tracing-flags": "torch.fx._symbolic_trace:is_fx_tracing",
     "fx-turns": "torch._dynamo.convert_frame:compile_lock",
     "fx-lazy-code": "torch.fx._lazy_graph_module:_LazyGraphModule._real_recompile",
+    "fake-device-guard": "torch._C:_ensureCUDADeviceGuardSet",
     "cudagraph-threads": "torch._inductor.cudagraph_trees:CUDAGraphTreeManager.record_function",
     "inductor-autotune-lock": "torch._inductor.runtime.triton_heuristics:CachingAutotuner.autotune_to_one_config",
     "late-compile": "torch._inductor.select_algorithm:ThreadPoolExecutor",

@@ -288,7 +288,10 @@ def _run(one: Probe) -> None:
 
 def main() -> None:
     import torch._inductor.async_compile  # noqa: F401  (stock torch cannot import it once main has returned)
+    from torch._subclasses import FakeTensorMode
 
+    with FakeTensorMode():  # on the main thread first, or the fault of `fake-device-guard` would crash the "off" run
+        pass
     for one in PROBES[:-1]:
         _run(one)
     threading.Thread(target=_run, args=(PROBES[-1],)).start()
