@@ -52,6 +52,10 @@ def test_version_1_reads_the_same_however_it_was_saved(tmp_path, encoding, newli
     assert load(tmp_path / "pins") == PINS
 
 
+def test_a_pasted_device_name_reads_as_a_typed_one():
+    assert file.parse(ONE + 'device = "NVIDIA\xa0H100\u202f80GB\xa0"', "pins")[0].device == "NVIDIA H100 80GB"
+
+
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -102,10 +103,12 @@ def _parse_pin(table: dict[str, Any], where: str) -> Pin:
         if not isinstance(dtypes, list) or not all(isinstance(dtype, str) for dtype in dtypes):
             raise ValueError('dtypes must be a list of names, such as ["float16", "float16"]')
         dtypes = tuple(dtype.strip().removeprefix("torch.") for dtype in dtypes)
-    if not isinstance(device, str | None):
-        raise ValueError('device must be a name, such as "NVIDIA H200"')
+    if device is not None:
+        if not isinstance(device, str):
+            raise ValueError('device must be a name, such as "NVIDIA H200"')
+        device = re.sub("[\xa0\u202f]", " ", device).strip()  # no-break spaces, as pasted from a web page
     key = _parse_items(table.get("key", {}), "key")
-    return Pin(kernel.strip(), _parse_items(config, "config"), key, dtypes, device and device.strip(), where)
+    return Pin(kernel.strip(), _parse_items(config, "config"), key, dtypes, device, where)
 
 
 def _parse_items(table: Any, field: str) -> Items:
