@@ -42,8 +42,12 @@ def expect_function(owner: Any, name: str, *leading_parameters: str) -> Any:
 
 
 def expect_tested(library: str, version: str, tested: tuple[str, ...]) -> None:
-    if ".".join(str(version).split(".")[:2]) not in tested:
+    if not is_release(version, *tested):
         raise Untested(f"not tested with {library} {version}")
+
+
+def is_release(version: str, *releases: str) -> bool:
+    return ".".join(str(version).split(".")[:2]) in releases
 
 
 def _name_of(owner: Any) -> str:

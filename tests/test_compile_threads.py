@@ -22,6 +22,13 @@ AT_TURN = "fx_turns.py:_wait"
 X = torch.ones(1)
 
 
+def result_once_gone(task):
+    """C++ thread-locals are destroyed after `join` has returned."""
+    result = task.result()
+    wait_until(lambda: not Path(f"/proc/self/task/{task.thread.native_id}").exists())
+    return result
+
+
 def in_symbolic_trace(pause):
     return torch.fx.symbolic_trace(lambda x: pause(x) + 1)
 
@@ -215,12 +222,26 @@ def test_a_new_thread_gets_cuda_graph_state_of_its_own():
 
 
 @pytest.mark.fresh
+@pytest.mark.skipif(TORCH > (2, 12), reason="upstream is right here")
+@pytest.mark.parametrize("name", ["tree_manager_containers", "tree_manager_locks"])
+def test_a_thread_that_ends_releases_its_cuda_graph_state_exactly_once(name):
+    def state():
+        from torch._inductor import cudagraph_trees
+
+        return [cudagraph_trees.get_obj(cudagraph_trees.local, name)] * 5  # so that a wrong release frees nothing
+
+    assert "torch._inductor.cudagraph_trees" not in sys.modules
+    unshared = [{}] * 5
+    for thread in ("the one that imports", "a later one"):
+        held = result_once_gone(Task(state))
+        assert sys.getrefcount(held[0]) == sys.getrefcount(unshared[0]), thread
+
+
+@pytest.mark.fresh
 @pytest.mark.skipif(TORCH not in [(2, 10), (2, 11)] or not torch.version.cuda, reason="upstream is right here")
 def test_threads_compile_after_the_first_one_that_compiled_has_ended():
     for _ in range(3):
-        task = Task(torch.compile(new_function(), backend="eager"), X)
-        assert task.result() == 2
-        wait_until(lambda task=task: not Path(f"/proc/self/task/{task.thread.native_id}").exists())
+        assert result_once_gone(Task(torch.compile(new_function(), backend="eager"), X)) == 2
     with torch._subclasses.FakeTensorMode():  # what the stand-in guard is for
         assert torch.ones(2, device="cuda")[0].is_cuda
 

@@ -5,12 +5,13 @@ Up to torch 2.12, only the thread that imported `cudagraph_trees` gets the state
 
 from __future__ import annotations
 
+import ctypes
 import sys
 import threading
 from collections import defaultdict
 from typing import Any
 
-from ..edits import Edits, NotNeeded, expect, expect_function
+from ..edits import Edits, NotNeeded, expect, expect_function, is_release
 from ..locks import ForkSafeLock
 
 _capturing = ForkSafeLock()  # one thread's synchronize would spoil another's capture
@@ -23,21 +24,30 @@ _THREAD_STATE: dict[str, Any] = {
 def apply(trees: Any, edits: Edits) -> None:
     if hasattr(trees, "_initialize_tls"):
         raise NotNeeded("each thread gets its state in this torch")
-    expect(trees, "CUDAGraphTreeManager")
+    expect(trees, "CUDAGraphTreeManager", "local")
     get_obj = expect_function(trees, "get_obj", "local", "attr_name")
     native = sys.modules["torch"]._C
     expect(native, "_is_key_in_tls", "_stash_obj_in_tls")
+    for name in _THREAD_STATE.keys() & vars(trees.local):  # what the import has stashed for this thread
+        _pay_for_stash(getattr(trees.local, name))
 
     @edits.replacing(trees, "get_obj")
     def get_or_make(local: Any, attr_name: str) -> Any:
         if not hasattr(local, attr_name) and not native._is_key_in_tls(attr_name):
             for name, make in _THREAD_STATE.items():
-                setattr(local, name, make())
-                native._stash_obj_in_tls(name, getattr(local, name))  # how autograd's threads find it
+                setattr(local, name, state := make())
+                _pay_for_stash(state)
+                native._stash_obj_in_tls(name, state)  # how autograd's threads find it
         return get_obj(local, attr_name)
 
     for name in ("__init__", "run_eager", "record_function"):
         _one_at_a_time(trees.CUDAGraphTreeManager, name, edits)
+
+
+def _pay_for_stash(state: object) -> None:
+    """In these releases the stash takes no reference, but drops one when its thread ends. That corrupts memory."""
+    if is_release(sys.modules["torch"].__version__, "2.8", "2.9", "2.10", "2.11"):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(state))
 
 
 def _one_at_a_time(manager_class: type, name: str, edits: Edits) -> None:

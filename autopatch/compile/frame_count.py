@@ -10,13 +10,13 @@ import sys
 from threading import get_ident
 from typing import Any
 
-from ..edits import Edits, NotNeeded, expect_function
+from ..edits import Edits, NotNeeded, expect_function, is_release
 
 _OFF = -1
 
 
 def apply(eval_frame: Any, edits: Edits) -> None:
-    if sys.modules["torch"].__version__.split(".")[:2] not in (["2", "12"], ["2", "13"], ["2", "14"]):
+    if not is_release(sys.modules["torch"].__version__, "2.12", "2.13", "2.14"):
         raise NotNeeded("this torch has no process-wide frame count")
     swap = expect_function(eval_frame, "set_fullgraph_compiled_frame_count")
     counting_thread: int | None = None
