@@ -26,10 +26,9 @@ RESULTS, PAGE = Path(".nox/rows"), Path("docs/compatibility.md")
 @nox.parametrize("python,torch", ROWS, ids=[f"{python}-{torch}" for python, torch in ROWS])
 def tests(session, torch):
     """Arguments after -- go to pytest."""
-    extras = "test,neighbours" if (session.python, torch) in WITH_NEIGHBOURS else "test"
     RESULTS.mkdir(parents=True, exist_ok=True)
     try:
-        session.install("-e", f".[{extras}]", "torch" if torch == "newest" else f"torch=={torch}.*")
+        session.install("-e", ".[triton]", *_requirements(session.python, torch))
         session.run("python", "-m", "compileall", "-qq", "-j0", *_library_folders(session), success_codes=[0, 1])
         doctor = json.loads(session.run("autopatch", "doctor", "--json", silent=True, stderr=None))
         output = session.run("pytest", "-q", "-n2", *session.posargs, silent=True)
@@ -38,6 +37,15 @@ def tests(session, torch):
         (RESULTS / f"{session.python}-{torch}.json").write_text(json.dumps(row))
     finally:
         shutil.rmtree(session.virtualenv.location)  # several GB each
+
+
+def _requirements(python, torch):
+    extras = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]
+    wanted = {*extras["test"], *(extras["neighbours"] if (python, torch) in WITH_NEIGHBOURS else ())}
+    wanted.remove("autopatch[triton]")
+    if python.endswith("t"):
+        wanted.remove("transformers")  # it needs safetensors, which has no free-threaded wheel
+    return ["torch" if torch == "newest" else f"torch=={torch}.*", *sorted(wanted)]
 
 
 def _library_folders(session):

@@ -5,13 +5,14 @@ import socket
 import threading
 import urllib.request
 from contextlib import asynccontextmanager
+from importlib.util import find_spec
 
 import pytest
 import torch
 from support import LONGEST_PROCESS, call, wait_until
 from torch_support import Backend, miss_together, per_context
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")]
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
