@@ -19,6 +19,7 @@ import autopatch
 ROOT = Path(__file__).resolve().parents[1]
 LONG = 30  # for what must happen; a passing test never waits this out
 LONGEST_PROCESS = 900
+TRITON_ENABLES_THE_GIL = "ignore:The global interpreter lock:RuntimeWarning"  # a -W filter for free-threaded Python
 
 
 def release(package):

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from support import LONG, call, code_to_call, on_thread, python, run, states
+from support import LONG, TRITON_ENABLES_THE_GIL, call, code_to_call, on_thread, python, run, states
 from torch._dynamo import config
 from torch_support import Backend, new_function, per_context, tuned
 
@@ -218,4 +218,4 @@ def test_export_on_a_worker(strict):
 def test_warnings_as_errors_in_development_mode():
     # torch's own deprecation warnings are not ours to mend.
     flags = "-X", "dev", "-W", "error", "-W", "ignore::DeprecationWarning:torch.jit._script"
-    assert call(all_works, {}, *flags).stderr == ""
+    assert call(all_works, {}, *flags, "-W", TRITON_ENABLES_THE_GIL).stderr == ""

@@ -7,7 +7,7 @@ import sysconfig
 import venv
 
 import pytest
-from support import ROOT, run
+from support import ROOT, TRITON_ENABLES_THE_GIL, run
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,7 @@ def test_install_arms_the_hook_and_uninstall_leaves_nothing(sources, interpreter
     assert run(interpreter, "-c", CHECK).stdout == "True True\n"
     assert run(interpreter.with_name("autopatch"), "--version").stdout.startswith("autopatch 0.")
     run(*installer(tool, interpreter, "uninstall"), *["--yes"] * (tool == "pip"), "autopatch")
-    after = run(interpreter, "-c", CHECK)
+    after = run(interpreter, "-W", TRITON_ENABLES_THE_GIL, "-c", CHECK)
     assert (after.stdout, after.stderr) == ("False False\n", "")
 
 
