@@ -17,10 +17,9 @@ _ADDED = {
         "pinned_num_register_threads pinned_use_background_threads pinned_use_cuda_host_register "
         "pinned_use_hip_host_register release_lock_on_cudamalloc release_lock_on_hipmalloc roundup_power2_divisions"
     ),
-    (2, 11): (
-        "graph_capture_record_stream_reuse large_segment_size_mb per_process_memory_fraction "
-        "pinned_reserve_segment_size_mb"
-    ),
+    (2, 9): "graph_capture_record_stream_reuse",
+    (2, 10): "per_process_memory_fraction pinned_reserve_segment_size_mb",
+    (2, 11): "large_segment_size_mb",
     (2, 12): "pinned_free_catch_all throw_on_cudamalloc_oom",
     (2, 13): "pinned_max_cached_size_mb pinned_max_round_threshold_mb",
     (2, 14): "",
