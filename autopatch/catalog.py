@@ -85,6 +85,12 @@ PATCHES = (
         {"torch._dynamo.eval_frame": "apply"},
     ),
     Patch(
+        "dynamic-option",
+        "dynamic= holds for the calling thread alone",
+        "compile.dynamic_option",
+        {"torch._dynamo.eval_frame": "apply"},
+    ),
+    Patch(
         "tracing-flags",
         "is_compiling() and its kin are per thread",
         "compile.flags",

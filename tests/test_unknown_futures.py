@@ -24,6 +24,7 @@ TARGETS = {
     "compile-once": "torch._dynamo.guards:CheckFunctionManager.invalidate",
     "limit-report": "torch._dynamo.convert_frame:exceeds_recompile_limit",
     "fullgraph-count": "torch._dynamo.eval_frame:set_fullgraph_compiled_frame_count",
+    "dynamic-option": "torch.utils._config_module:ConfigModule._make_closure_patcher",
     "tracing-flags": "torch.fx._symbolic_trace:is_fx_tracing",
     "fx-turns": "torch._dynamo.convert_frame:compile_lock",
     "fx-lazy-code": "torch.fx._lazy_graph_module:_LazyGraphModule._real_recompile",

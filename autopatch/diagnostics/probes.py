@@ -59,12 +59,12 @@ def start(function: Callable[..., Any], *args: Any) -> Future[Any]:
     return ThreadPoolExecutor(1).submit(function, *args)
 
 
-def compiled(backend: Any) -> Any:
+def compiled(backend: Any, **options: Any) -> Any:
     """A compiled `x + 1` with a cache of its own. It claims another file, since dynamo skips autopatch's."""
     import torch
 
     code = (lambda x: x + 1).__code__.replace(co_filename="probe.py")
-    return torch.compile(FunctionType(code, {"__builtins__": __builtins__}), backend=backend)
+    return torch.compile(FunctionType(code, {"__builtins__": __builtins__}), backend=backend, **options)
 
 
 def tuner(launch: Callable[..., Any], time: Callable[[], float] = float, **options: Any) -> Any:
@@ -152,6 +152,18 @@ def compiling_flag() -> bool:
         leaked = torch.compiler.is_compiling()
     call.result()
     return not leaked
+
+
+@probe("dynamic=False stays on its thread", "dynamic-option")
+def dynamic_option() -> bool:
+    import torch
+
+    gate = Gate()
+    call = start(compiled(gate.backend, dynamic=False), torch.ones(2))
+    with gate:
+        automatic = torch._dynamo.config.automatic_dynamic_shapes
+    call.result()
+    return bool(automatic)
 
 
 @probe("A compile keeps another thread's default dtype", "keep-global-state")
