@@ -86,34 +86,43 @@ def test_sixty_four_threads():
     assert len(total) == 6
 
 
-def growth(step, count):
-    """Bytes that `count` more steps add, once the bounded tables have filled."""
+def live_bytes():
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
+def assert_flat(before, after):
+    print("growth in bytes:", after - before, file=sys.stderr)
+    assert after - before < 200_000
+
+
+def assert_steps_are_flat(step, count):
+    """Each step runs inside a patch of `repro_level`, and gets its value."""
+    # The patches are reused, because stock torch keeps about 200 bytes for each new one that a thread enters.
+    patches = itertools.cycle([(value, config.patch(repro_level=value)) for value in range(10)])
     tracemalloc.start()
     sizes = []
-    for repeat in (count // 10, count):
-        step(repeat)
-        gc.collect()
-        sizes.append(tracemalloc.get_traced_memory()[0])
-    return sizes[1] - sizes[0]
+    for repeat in (count // 10, count):  # the first round fills the bounded tables
+        for value, patch in itertools.islice(patches, repeat):
+            with patch:
+                step(value)
+        sizes.append(live_bytes())
+    assert_flat(*sizes)
 
 
 def test_memory_is_flat_over_short_threads():
-    def step(count):
-        for number in range(count):
-            with config.patch(recompile_limit=number):
-                assert on_thread(lambda: (setattr(config, "repro_level", 9), config.recompile_limit)[1]) == number
+    def step(value):
+        assert on_thread(lambda: (setattr(config, "recompile_limit", 9), read())[1]) == value
 
-    assert growth(step, 100_000) < 200_000
+    assert_steps_are_flat(step, 100_000)
 
 
-def test_memory_is_flat_over_pool_tasks():
-    def step(count):
-        for number in range(count // 1000):
-            with config.patch(repro_level=number):
-                assert set(pool.map(lambda _: read(), range(1000))) == {number}
+def test_memory_is_flat_over_a_million_pool_tasks():
+    def step(value):
+        assert set(pool.map(lambda _: read(), range(1000))) == {value}
 
     pool = ThreadPoolExecutor(2)
-    assert growth(step, 1_000_000) < 200_000
+    assert_steps_are_flat(step, 1000)
 
 
 def test_memory_is_flat_along_a_chain_of_threads():
@@ -124,7 +133,7 @@ def test_memory_is_flat_along_a_chain_of_threads():
             if left:
                 threading.Thread(target=link, args=(left - 1, ended)).start()
                 return
-        sizes.append(tracemalloc.get_traced_memory()[0])  # while the last link holds all that it inherited
+        sizes.append(live_bytes())  # while the last link holds all that it inherited
         ended.set()
 
     seen, sizes = set(), []
@@ -134,4 +143,4 @@ def test_memory_is_flat_along_a_chain_of_threads():
         threading.Thread(target=link, args=(depth, ended := threading.Event())).start()
         assert ended.wait(LONGEST_PROCESS)
     assert seen == {0}
-    assert sizes[1] - sizes[0] < 200_000
+    assert_flat(*sizes)
