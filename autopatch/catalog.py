@@ -91,6 +91,12 @@ PATCHES = (
         {"torch._dynamo.eval_frame": "apply"},
     ),
     Patch(
+        "compile-metrics",
+        "a first backward can overlap other compiles",
+        "compile.metrics",
+        {"torch._dynamo.utils": "apply"},
+    ),
+    Patch(
         "tracing-flags",
         "is_compiling() and its kin are per thread",
         "compile.flags",

@@ -25,6 +25,7 @@ TARGETS = {
     "limit-report": "torch._dynamo.convert_frame:exceeds_recompile_limit",
     "fullgraph-count": "torch._dynamo.eval_frame:set_fullgraph_compiled_frame_count",
     "dynamic-option": "torch.utils._config_module:ConfigModule._make_closure_patcher",
+    "compile-metrics": "torch._dynamo.utils:get_metrics_context",
     "tracing-flags": "torch.fx._symbolic_trace:is_fx_tracing",
     "fx-turns": "torch._dynamo.convert_frame:compile_lock",
     "fx-lazy-code": "torch.fx._lazy_graph_module:_LazyGraphModule._real_recompile",

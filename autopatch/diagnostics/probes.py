@@ -166,6 +166,18 @@ def dynamic_option() -> bool:
     return bool(automatic)
 
 
+@probe("A compile's metrics stay on its thread", "compile-metrics")
+def compile_metrics() -> bool:
+    import torch
+
+    gate = Gate()
+    call = start(compiled(gate.backend), torch.ones(2))
+    with gate:
+        leaked = torch._dynamo.utils.get_metrics_context().in_progress()
+    call.result()
+    return not leaked
+
+
 @probe("A compile keeps another thread's default dtype", "keep-global-state")
 def default_dtype() -> bool:
     import torch
