@@ -10,8 +10,8 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .diagnostics.report import Report
-    from .registry import PatchStatus
+    from .lifecycle.registry import PatchStatus
+    from .lifecycle.report import Report
     from .settings.explain import Explanation
 
 __version__ = "0.1.0"
@@ -24,23 +24,23 @@ class AutopatchError(RuntimeError):
 
 def install() -> None:
     """Apply the patches, as the start-up hook does. Safe to call twice, and after torch was imported and configured."""
-    from . import lifecycle
+    from .lifecycle import switch
 
-    lifecycle.install()
+    switch.install()
 
 
 def uninstall() -> None:
     """Undo every patch. The calling thread keeps the settings that it sees. Call it while other threads are idle."""
-    from . import lifecycle
+    from .lifecycle import switch
 
-    lifecycle.uninstall()
+    switch.uninstall()
 
 
 def status() -> list[PatchStatus]:
     """Each patch's `name`, `state` and `reason`."""
-    from . import lifecycle
+    from .lifecycle import switch
 
-    return lifecycle.status()
+    return switch.status()
 
 
 def pin(kernel: object, /, **config: object) -> None:
@@ -49,9 +49,11 @@ def pin(kernel: object, /, **config: object) -> None:
     `kernel` is the kernel, or its name as "module.function", with shell-style wildcards if you like.
     """
     from .kernels import pinning
+    from .lifecycle import switch
 
-    caller = sys._getframe(1)
-    pinning.pin(kernel, config, f"autopatch.pin at {caller.f_code.co_filename}:{caller.f_lineno}")
+    if switch.is_enabled():
+        caller = sys._getframe(1)
+        pinning.pin(kernel, config, f"autopatch.pin at {caller.f_code.co_filename}:{caller.f_lineno}")
 
 
 def explain(setting: str) -> Explanation:
@@ -63,6 +65,6 @@ def explain(setting: str) -> Explanation:
 
 def report() -> Report:
     """Patches, changed settings, compiles, limit hits, tunings and unused pins in this process, ready for JSON."""
-    from .diagnostics import report
+    from .lifecycle import report
 
-    return report.build()
+    return report.build(status())

@@ -48,10 +48,10 @@ def _doctor(*, as_json: bool) -> int:
 
 
 def _check_pins(paths: list[str]) -> int:
-    from .pins import file, table
+    from .choice import pin_file, pin_table
 
-    loaded = {path: file.load(path) for path in paths}
-    table.PinTable(pin for pins in loaded.values() for pin in pins)
+    loaded = {path: pin_file.load(path) for path in paths}
+    pin_table.PinTable(pin for pins in loaded.values() for pin in pins)
     for path, pins in loaded.items():
         print(f"{path}: valid, {len(pins)} pin{'' if len(pins) == 1 else 's'}")
     return 0

@@ -42,7 +42,6 @@ def store_calls(contender, ranks, keys=4):
     import threading
 
     import torch.distributed
-
     from autopatch.ranks import stores
 
     class Counted:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 armed = os.environ.get("AUTOPATCH", "").strip().lower() not in ("0", "false", "no", "off")
+watched = {"torch", "triton"}  # install() adds the patches' targets
 
 
 class Trigger:
@@ -18,31 +19,31 @@ class Trigger:
 
     searching = False  # Python holds its import lock around find_spec
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
-        if name not in ("torch", "triton") or not armed or self.searching or name in sys.modules:
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name not in watched or self.searching or name in sys.modules:
             return None
-        from importlib.util import find_spec
-
         self.searching = True
         try:
-            spec: Any = find_spec(name)
+            # Not importlib.util.find_spec: it waits for the parent package, and with that lock held all imports hang.
+            others: Any = list(sys.meta_path)
+            for other in others:
+                if hasattr(other, "find_spec") and (spec := other.find_spec(name, path, target)):
+                    spec.loader = Loader(spec.loader) if hasattr(spec.loader, "exec_module") else spec.loader
+                    return spec
         finally:
             self.searching = False
-        if spec is not None and spec.loader is not None:
-            spec.loader = Loader(spec.loader)
-        return spec
 
 
 class Loader:
     def __init__(self, loader: "Any") -> None:
-        self.loader = loader
+        self.loader: Any = loader
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(object.__getattribute__(self, "loader"), name)
 
     def create_module(self, spec: "Any") -> "Any":
-        # Before the library is in sys.modules: a bad option leaves nothing half-loaded, and no patch starts early.
-        import_autopatch().before_import()
+        if armed:  # before the library is in sys.modules, so a bad option leaves nothing half-loaded
+            import_autopatch().install()
         return self.loader.create_module(spec)
 
     def exec_module(self, module: "Any") -> None:
@@ -55,13 +56,14 @@ def import_autopatch() -> "Any":
     from importlib import import_module
     from importlib.util import find_spec
 
-    if find_spec("autopatch") is None:  # only the sitecustomize_hook folder is on the path
+    if "autopatch" not in sys.modules and not find_spec("autopatch"):  # only this file's folder is on the path
         folder = os.path.dirname(os.path.abspath(__file__))
         sys.path.append(os.path.dirname(folder) if os.path.basename(folder) == "sitecustomize_hook" else folder)
-    return import_module("autopatch.lifecycle")
+    return import_module("autopatch.lifecycle.switch")
 
 
-if armed:
-    sys.meta_path.insert(0, Trigger())
+finder: "Any" = Trigger()
+if armed and __name__ == "_autopatch_hook":  # under its other name, install() has loaded it
+    sys.meta_path.insert(0, finder)
     if "torch" in sys.modules or "triton" in sys.modules:  # an earlier .pth file imported it
-        import_autopatch().before_import()
+        import_autopatch().install()

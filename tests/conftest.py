@@ -20,6 +20,7 @@ from pathlib import Path
 import pytest
 import support
 
+FOLDERS = sorted({path.parent for path in Path(__file__).parent.rglob("test_*.py")})  # children import tests by name
 HAS_TORCH = find_spec("torch") is not None
 NEED_NO_TORCH = ("test_hook.py", "test_options.py", "test_pin_files.py")
 GPU_VISIBILITY = os.environ.setdefault("_TESTS_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
@@ -43,7 +44,7 @@ def pytest_configure(config):
         GLOO_SOCKET_IFNAME="lo",
         TRITON_CACHE_DIR=f"{caches}/triton",
         TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor",
-        PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
+        PYTHONPATH=os.pathsep.join(filter(None, [*map(str, FOLDERS), os.environ.get("PYTHONPATH")])),
     )
 
 

@@ -172,6 +172,23 @@ def fork(function, *args):
     return result
 
 
+def our_calls(function):
+    """The names of autopatch's functions that run during this call."""
+    called = []
+    package = os.path.dirname(autopatch.__file__) + os.sep
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            called.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return called
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

@@ -9,7 +9,7 @@ import pytest
 import sample_kernels
 import torch
 import triton
-from support import LONGEST_PROCESS, Pause, Task, on_thread, output_of, start, together
+from support import LONGEST_PROCESS, Pause, Task, on_thread, our_calls, output_of, start, together
 
 import autopatch
 
@@ -102,12 +102,27 @@ def test_threads_that_reach_an_inductor_kernel_together_tune_it_once():
         tunings.append(self)
         return tune(self, *args, **kwargs)
 
-    tunings, tune, CachingAutotuner.autotune_to_one_config = [], CachingAutotuner.autotune_to_one_config, counted
+    tunings, tune, CachingAutotuner.benchmark_all_configs = [], CachingAutotuner.benchmark_all_configs, counted
     function = torch.compile(lambda x: (x.sin() * 2).sum(1), options={"max_autotune_pointwise": True})
     x = torch.randn(2048, 4096, device="cuda")
     for result in together(8, lambda _: function(x), LONGEST_PROCESS):
         torch.testing.assert_close(result, (x.sin() * 2).sum(1), atol=1e-2, rtol=1e-3)
     assert len(tunings) == len(set(tunings)) > 0
+
+
+@pytest.mark.harmless
+def test_our_calls_do_not_grow_with_a_graphs_kernels():
+    def calls(layers):
+        def model(x):
+            for _ in range(layers):
+                x = (x @ x).softmax(1)
+            return x
+
+        torch._dynamo.reset()
+        (function := torch.compile(model))(x := torch.ones(64, 64, device="cuda"))
+        return our_calls(lambda: function(x))
+
+    assert calls(1) == calls(8)
 
 
 def test_reduce_overhead_from_any_thread_with_backward():
@@ -137,7 +152,7 @@ def delta_rule_from_eight_threads():
     for batch, result in zip(batches, results, strict=True):
         torch.testing.assert_close(result.float(), naive_recurrent_gated_delta_rule(**batch)[0], atol=2e-3, rtol=2e-2)
     run = triton.runtime.Autotuner.run
-    assert run.__code__.co_filename.endswith("fast_path.py"), "fla added a lock of its own"
+    assert run.__code__.co_filename.endswith("kernels/tuner.py"), "fla added a lock of its own"
     print(total("tuned"), total("pinned"))
 
 

@@ -36,7 +36,7 @@ def test_importing_a_library_loads_autopatch_and_leaves_its_own_loader(libraries
     code = f"import {name} as m; print(type(m.__loader__).__name__, type(m.__spec__.loader).__name__); {LOADED}"
     words = python(code, cwd=libraries).stdout.split()
     assert words[:4] == [name, "runs", "SourceFileLoader", "SourceFileLoader"]
-    assert "autopatch.registry" in words
+    assert "autopatch.lifecycle.registry" in words
 
 
 @pytest.mark.harmless

@@ -1,6 +1,7 @@
 """Backends that count, and Triton's real autotuner around kernels that need no GPU."""
 
 import inspect
+import sys
 from types import FunctionType, SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from support import Task, release, wait_until
 TORCH, TRITON = release("torch"), release("triton")
 per_context = pytest.mark.skipif(TORCH < (2, 12), reason="settings are process-wide up to torch 2.11")
 AT_COMPILE_LOCK = ("convert_frame.py:__call__",)
-AT_TUNING_LOCK = ("locks.py:acquire",)
+AT_TURN_LOCK = ("locks.py:acquire",)
 
 
 class Backend:
@@ -31,6 +32,15 @@ class Backend:
 def new_function():
     """`x + 1`, with a cache and limits of its own."""
     return FunctionType((lambda x: x + 1).__code__.replace(), globals())
+
+
+def everything_patchable():
+    """Each attribute of each module that a patch could reach, and of their classes."""
+    modules = [m for name, m in sys.modules.items() if name.startswith(("torch", "triton", "threading", "concurrent"))]
+    owners = modules + [value for module in modules for value in vars(module).values() if type(value) is type]
+    caches = ("_hash_dirty_var", "_get_dict_dirty_keys_var", "_is_dirty")  # we mark them stale on purpose
+    found = {(id(owner), name): value for owner in owners for name, value in vars(owner).items() if name not in caches}
+    return found | {(id(module), "type"): type(module) for module in modules}
 
 
 def miss_together(calls):

@@ -5,16 +5,17 @@ Up to torch 2.12, only the thread that imported `cudagraph_trees` gets the state
 
 from __future__ import annotations
 
-import ctypes
 import sys
 import threading
 from collections import defaultdict
 from typing import Any
 
-from ..edits import Edits, NotNeeded, expect, expect_function, is_release
-from ..locks import ForkSafeLock
+from ..core import tricks, versions
+from ..core.edits import Edits, NotNeeded, expect, expect_function
+from ..core.work import Turn
+from ..settings.threads import follow_helpers
 
-_capturing = ForkSafeLock()  # one thread's synchronize would spoil another's capture
+_capturing = Turn()  # one thread's synchronize would spoil another's capture
 _THREAD_STATE: dict[str, Any] = {
     "tree_manager_containers": dict,
     "tree_manager_locks": lambda: defaultdict(threading.Lock),
@@ -40,14 +41,15 @@ def apply(trees: Any, edits: Edits) -> None:
                 native._stash_obj_in_tls(name, state)  # how autograd's threads find it
         return get_obj(local, attr_name)
 
+    follow_helpers(edits)
     for name in ("__init__", "run_eager", "record_function"):
         _one_at_a_time(trees.CUDAGraphTreeManager, name, edits)
 
 
 def _pay_for_stash(state: object) -> None:
     """In these releases the stash takes no reference, but drops one when its thread ends. That corrupts memory."""
-    if is_release(sys.modules["torch"].__version__, "2.8", "2.9", "2.10", "2.11"):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(state))
+    if versions.STASH_DROPS_A_REFERENCE.holds():
+        tricks.add_reference(state)
 
 
 def _one_at_a_time(manager_class: type, name: str, edits: Edits) -> None:
@@ -55,5 +57,5 @@ def _one_at_a_time(manager_class: type, name: str, edits: Edits) -> None:
 
     @edits.replacing(manager_class, name)
     def locked(*args: Any, **kwargs: Any) -> Any:
-        with _capturing:
+        with _capturing.take():
             return method(*args, **kwargs)

@@ -12,12 +12,13 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from ..edits import Edits, NotNeeded, expect_function, is_release
+from ..core import versions
+from ..core.edits import Edits, NotNeeded, expect_function
 
 
 def apply(_: Any, edits: Edits) -> None:
     torch = sys.modules["torch"]
-    if not is_release(torch.__version__, "2.10", "2.11") or not torch.backends.cuda.is_built():
+    if not versions.DEVICE_GUARD_DIES_WITH_THREAD.holds() or not torch.backends.cuda.is_built():
         raise NotNeeded("no thread owns a device guard in this torch")
     ensure_guard = expect_function(torch._C, "_ensureCUDADeviceGuardSet")
     has_lasting_owner = False

@@ -6,24 +6,25 @@ off twice, and the second time may hit another thread's count. So only the threa
 
 from __future__ import annotations
 
-import sys
 from threading import get_ident
 from typing import Any
 
-from ..edits import Edits, NotNeeded, expect_function, is_release
+from ..core import versions
+from ..core.edits import Edits, expect_function
 
 _OFF = -1
 
 
 def apply(eval_frame: Any, edits: Edits) -> None:
-    if not is_release(sys.modules["torch"].__version__, "2.12", "2.13", "2.14"):
-        raise NotNeeded("this torch has no process-wide frame count")
+    versions.SHARED_FRAME_COUNT.or_not_needed()
     swap = expect_function(eval_frame, "set_fullgraph_compiled_frame_count")
     counting_thread: int | None = None
 
-    @edits.replacing(eval_frame, "set_fullgraph_compiled_frame_count")
+    @edits.replacing(eval_frame, "set_fullgraph_compiled_frame_count", hot=True)
     def swap_own_count(count: int) -> Any:
         nonlocal counting_thread
+        if not swap_own_count.patches:
+            return swap(count)
         if count != _OFF:
             before = swap(count)  # changes nothing while another call counts
             if before == _OFF:

@@ -1,7 +1,7 @@
 """Patch `fx-turns`: an FX trace does not disturb other threads.
 
 A trace patches `nn.Module.__call__` and more for the whole process, and a compile takes those patches
-off and puts them back. So traces and compiles take turns, and a trace's patches act on its thread alone.
+off and puts them back. So traces and compiles take turns, and a trace's patches act only on those who take part in it.
 """
 
 from __future__ import annotations
@@ -9,51 +9,49 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from .. import problems
-from ..edits import Edits, expect, expect_function
-from ..locks import ForkSafeLock
+import wrapt
 
-PATIENCE = 30.0  # a traced function may be waiting for the very thread that wants a turn
-traces_ended = 0
+from ..core import problems
+from ..core.edits import Edits, expect, expect_function
+from ..core.locks import ForkSafeLock
+from ..core.work import COMPILE, TRACE, Turn, Work, fact, here
+from . import traces
+
+PATIENCE = 30.0  # the holder may be waiting for the very thread that wants a turn
+
+_turn = Turn()
+_thread = threading.local()
 
 
-class _Thread(threading.local):
-    trace: object = None  # stands for the outermost trace that this thread is in
-    turns: tuple[bool, ...] = ()  # for each `with compile_lock` that it is in: did it get a turn?
+@contextmanager
+def turn(activity: str) -> Iterator[None]:
+    before, here.works = here.works, traces.works()
+    try:
+        with _turn.take(functools.partial(_wait, activity)):
+            yield
+    finally:
+        here.works = before
 
 
-class _Turn:
-    def __init__(self) -> None:
-        self._lock = ForkSafeLock()
-        self._holder = ""
-        self._overdue = False
-
-    def take(self, activity: str) -> bool:
-        if self._lock.is_mine():
-            return self._lock.acquire()
-        if not self._lock.acquire(0) and not self._wait(activity):
+def _wait(activity: str, lock: ForkSafeLock) -> bool:
+    while not lock.acquire(0):
+        both_compile = activity == lock.purpose == "compile"  # they wait for each other on stock torch too
+        if not both_compile and (hasattr(_thread, "gave_up") or (lock.purpose == "trace" and _is_autograd_thread())):
             return False
-        self._holder, self._overdue = activity, False
-        return True
-
-    def give_back(self) -> None:
-        self._lock.release()
-
-    def _wait(self, activity: str) -> bool:
-        while True:
-            both_compile = activity == self._holder == "compile"  # they wait for each other on stock torch too
-            if not both_compile and (self._overdue or (self._holder == "trace" and _is_autograd_thread())):
-                return False
-            if self._lock.acquire(PATIENCE):
-                return True
-            if not activity == self._holder == "compile":
-                self._overdue = True
-                problems.warn_once(
-                    f"a {activity} waited {PATIENCE:g} s for another thread's {self._holder}, and went on beside it "
-                    "as on stock torch. If one waits for the other, set AUTOPATCH_DISABLE=fx-turns."
-                )
+        if lock.acquire(PATIENCE):
+            break
+        if not activity == lock.purpose == "compile":
+            _thread.gave_up = True  # it may be a helper that we do not know of, so it never waits again
+            problems.warn_once(
+                f"a {activity} waited {PATIENCE:g} s for another thread's {lock.purpose}, and went on beside it "
+                "as on stock torch. If one waits for the other, set AUTOPATCH_DISABLE=fx-turns."
+            )
+    lock.purpose = activity
+    return True
 
 
 def _is_autograd_thread() -> bool:
@@ -62,34 +60,28 @@ def _is_autograd_thread() -> bool:
     return in_backward and type(threading.current_thread()).__name__ == "_DummyThread"
 
 
-_turn, _thread = _Turn(), _Thread()
-
-
-class _CompileLock:
+class _CompileLock(wrapt.ObjectProxy):  # type: ignore[misc]
     """Dynamo's lock, preceded by a turn: a trace may compile, so the turn has to come first."""
 
     def __init__(self, lock: Any) -> None:
-        self._lock = lock
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._lock, name)
+        super().__init__(lock)
+        self._self_entered: list[ExitStack] = []  # only the lock's holder touches it
 
     def __enter__(self) -> Any:
-        taken = not self._lock._is_owned() and _turn.take("compile")
-        try:
-            entered = self._lock.__enter__()
-        except BaseException:
-            if taken:
-                _turn.give_back()
-            raise
-        _thread.turns += (taken,)
+        lock = self.__wrapped__
+        with ExitStack() as steps:
+            if not lock._is_owned():
+                if fact(COMPILE):  # a helper cannot compile until its compile ends, and must not hold a turn till then
+                    with lock:
+                        pass
+                steps.enter_context(turn("compile"))
+            entered = steps.enter_context(lock)
+            steps.enter_context(Work({COMPILE: True}))
+            self._self_entered.append(steps.pop_all())
         return entered
 
     def __exit__(self, *exception: object) -> None:
-        self._lock.__exit__(*exception)
-        taken, _thread.turns = _thread.turns[-1], _thread.turns[:-1]
-        if taken:
-            _turn.give_back()
+        self._self_entered.pop().close()
 
 
 def apply_to_dynamo(convert_frame: Any, edits: Edits) -> None:
@@ -98,32 +90,16 @@ def apply_to_dynamo(convert_frame: Any, edits: Edits) -> None:
     edits.set(convert_frame, "compile_lock", _CompileLock(convert_frame.compile_lock))
 
 
-def apply_to_fx(symbolic_trace: Any, edits: Edits) -> None:
-    expect(symbolic_trace, "Tracer", "_Patcher")
-    trace = expect_function(symbolic_trace.Tracer, "trace", "self")
+def confine_patches(symbolic_trace: Any, edits: Edits) -> None:
+    expect(symbolic_trace, "_Patcher")
     patch_method = expect_function(symbolic_trace._Patcher, "patch_method", "self", "cls", "name", "new_fn")
 
-    @edits.replacing(symbolic_trace.Tracer, "trace")
-    def trace_in_turn(*args: Any, **kwargs: Any) -> Any:
-        global traces_ended
-        if _thread.trace is not None:
-            return trace(*args, **kwargs)
-        taken = not _thread.turns and _turn.take("trace")  # inside a compile, that has settled the matter
-        _thread.trace = object()
-        try:
-            return trace(*args, **kwargs)
-        finally:
-            _thread.trace = None
-            traces_ended += 1
-            if taken:
-                _turn.give_back()
-
     @edits.replacing(symbolic_trace._Patcher, "patch_method")
-    def patch_for_this_thread(self: Any, cls: type, name: str, new_fn: Any, *args: Any, **kwargs: Any) -> Any:
-        owner, unpatched = _thread.trace, getattr(cls, name)
+    def patch_for_this_trace(self: Any, cls: type, name: str, new_fn: Any, *args: Any, **kwargs: Any) -> Any:
+        trace, unpatched = fact(TRACE), getattr(cls, name)
 
         @functools.wraps(new_fn)
-        def by_thread(*args: Any, **kwargs: Any) -> Any:
-            return (new_fn if _thread.trace is owner else unpatched)(*args, **kwargs)
+        def if_in_trace(*args: Any, **kwargs: Any) -> Any:
+            return (new_fn if fact(trace) or fact(trace, among=traces.works()) else unpatched)(*args, **kwargs)
 
-        return patch_method(self, cls, name, new_fn if owner is None else by_thread, *args, **kwargs)
+        return patch_method(self, cls, name, new_fn if trace is None else if_in_trace, *args, **kwargs)

@@ -7,12 +7,14 @@ they are as they were. We let it, and afterwards repeat the other threads' lates
 from __future__ import annotations
 
 import sys
-import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ..edits import Edits, expect, expect_function
-from ..locks import ForkSafeLock, after_fork
-from ..own_frames import part_of_convert_frame
+from ..core.edits import Edits, expect, expect_function
+from ..core.locks import ForkSafeLock, after_fork
+from ..core.work import Work, fact
+from ..settings.threads import follow_helpers
 
 _SETTERS = (
     "_set_default_dtype",
@@ -24,68 +26,37 @@ _SETTERS = (
 _NEWER_SETTERS = ("_set_fp32_precision_setter",)
 _ATTEMPTS = 3
 
-
-class _Watch:
-    """Notes what other threads set while one thread compiles."""
-
-    def __init__(self) -> None:
-        self.forget()
-        self._lock = ForkSafeLock()
-
-    def forget(self) -> None:
-        self.compiler: int | None = None
-        self._calls: dict[Any, tuple[Any, Any, Any]] = {}  # the latest of each kind, oldest first
-
-    def call(self, setter: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._lock:
-            result = setter(*args, **kwargs)
-            if self.compiler not in (None, threading.get_ident()):
-                kind = setter, args[:-1]  # the precision setter takes a backend and an operation first
-                self._calls.pop(kind, None)
-                self._calls[kind] = setter, args, kwargs
-            return result
-
-    def begin(self) -> None:
-        with self._lock:
-            self.compiler = threading.get_ident()
-
-    def disturbed(self) -> bool:
-        return bool(self._calls)
-
-    def end(self) -> None:
-        with self._lock:
-            calls = self._calls
-            self.forget()
-            for setter, args, kwargs in calls.values():
-                setter(*args, **kwargs)
+_lock = ForkSafeLock()
+_watches: list[dict[Any, Callable[[], object]]] = []  # in a compile: others' latest call of each kind, oldest first
+after_fork(_watches.clear)
 
 
-_watch = _Watch()
-after_fork(_watch.forget)
+def keeping_others_changes(convert: Callable[[], Any]) -> Any:
+    if _watches:  # a compile within a compile
+        return convert()
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        _watches.append({})
+        calls = _watches[0]
+        try:
+            with Work({_lock: True}):
+                return convert()
+        except AssertionError:
+            # A change that comes after the restore fails dynamo's check of its own new guards.
+            if not (attempts_left and calls):
+                raise
+        finally:
+            with _lock:
+                _watches.clear()
+                for call in calls.values():
+                    call()
 
 
-def apply(convert_frame: Any, edits: Edits) -> None:
-    expect(convert_frame, "ConvertFrameAssert", "preserve_global_state")
-    convert = expect_function(convert_frame.ConvertFrameAssert, "__call__", "self", "frame")
+def watch_setters(convert_frame: Any, edits: Edits) -> None:
+    expect(convert_frame, "preserve_global_state")
+    follow_helpers(edits)
     native = sys.modules["torch"]._C
     for name in _SETTERS + tuple(name for name in _NEWER_SETTERS if hasattr(native, name)):
         _watch_setter(native, name, edits)
-
-    @edits.replacing(convert_frame.ConvertFrameAssert, "__call__")
-    @part_of_convert_frame
-    def convert_and_put_back(*args: Any, **kwargs: Any) -> Any:
-        if _watch.compiler is not None:  # a compile within a compile
-            return convert(*args, **kwargs)
-        for attempts_left in reversed(range(_ATTEMPTS)):
-            _watch.begin()
-            try:
-                return convert(*args, **kwargs)
-            except AssertionError:
-                # A change that comes after the restore fails dynamo's check of its own new guards.
-                if not (attempts_left and _watch.disturbed()):
-                    raise
-            finally:
-                _watch.end()
 
 
 def _watch_setter(native: Any, name: str, edits: Edits) -> None:
@@ -93,6 +64,12 @@ def _watch_setter(native: Any, name: str, edits: Edits) -> None:
 
     @edits.replacing(native, name)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        return _watch.call(setter, args, kwargs)
+        with _lock:
+            result = setter(*args, **kwargs)
+            if _watches and not fact(_lock):
+                kind = setter, args[:-1]  # the precision setter takes a backend and an operation first
+                _watches[0].pop(kind, None)
+                _watches[0][kind] = partial(setter, *args, **kwargs)
+            return result
 
     watched.__module__, watched.__qualname__ = native.__name__, name  # FX graphs and pickle find it by these

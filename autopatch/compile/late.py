@@ -13,7 +13,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from ..edits import Declined, Edits, expect, expect_function
+from ..core.edits import Declined, Edits, expect, expect_function
 
 
 def _main_has_returned() -> bool:

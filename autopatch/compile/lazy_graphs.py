@@ -7,17 +7,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..edits import Edits, expect, expect_function
-from ..locks import LockPerObject
+from ..core.edits import Edits, expect, expect_function
+from ..core.work import TurnPerObject
+from ..settings.threads import follow_helpers
 
-_generating = LockPerObject()
+_generating = TurnPerObject()
 
 
 def apply(lazy_graph_module: Any, edits: Edits) -> None:
     expect(lazy_graph_module, "_LazyGraphModule")
     generate = expect_function(lazy_graph_module._LazyGraphModule, "_real_recompile", "self")
+    follow_helpers(edits)
 
     @edits.replacing(lazy_graph_module._LazyGraphModule, "_real_recompile")
     def generate_alone(self: Any) -> Any:
-        with _generating[self]:
+        with _generating[self].take():
             return generate(self)

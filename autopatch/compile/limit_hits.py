@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from .. import journal, options, problems
-from ..edits import Declined, Edits, expect_function
+from ..core import journal, options, problems
+from ..core.edits import Declined, Edits, expect_function
+from ..core.own_frames import outside_caller
 from ..settings.explain import explain
 from ..settings.origins import thread_name
 
@@ -20,7 +20,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
     @edits.replacing(convert_frame, "exceeds_recompile_limit")
     def exceeds_and_tell(*args: Any, **kwargs: Any) -> Any:
         exceeded, limit = verdict = exceeds(*args, **kwargs)
-        facts = sys._getframe(1).f_locals  # `_compile` passes neither the function nor the failed guard
+        facts = getattr(outside_caller(), "f_locals", {})  # `_compile` passes neither the function nor the failed guard
         if "code" in facts:
             function = journal.function_name(facts["code"])
             journal.count(journal.functions, function, **{"limit_hits" if exceeded else "compiles": 1})
@@ -58,4 +58,6 @@ def _tell(function: str, limit: str, reason: str | None) -> None:
                 "that thread starts or compiles. AUTOPATCH_SHARE=all makes it reach every thread."
             )
             break
+    if reason := journal.declined.get("compile-once"):
+        lines.append(f"Patch compile-once stands aside ({reason}), so threads may have compiled one variant twice.")
     problems.log.warning("autopatch: %s", "\n  ".join(lines))

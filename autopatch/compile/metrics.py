@@ -1,4 +1,4 @@
-"""Patch `compile-metrics`: each thread keeps its own compile metrics, as it does from torch 2.11.
+"""Patch `compile-metrics`: each compile keeps its own metrics, as each thread does from torch 2.11.
 
 A graph's first backward pass compiles it, outside dynamo's lock. If that overlaps another compile, both write
 the same metrics, and torch raises.
@@ -6,21 +6,35 @@ the same metrics, and torch raises.
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
-from ..edits import Declined, Edits, NotNeeded, expect, expect_function
+from ..core.edits import Declined, Edits, NotNeeded, expect, expect_function
+from ..core.work import Work, fact, own_works
+from ..settings.threads import follow_helpers
+
+
+class _MetricsOfThisCompile:
+    def __init__(self, utils: Any) -> None:
+        self._utils, self._idle = utils, utils._METRICS_CONTEXT
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(fact(self, self._idle), name)
+
+    def __enter__(self) -> Any:
+        metrics = fact(self) or self._utils.MetricsContext(on_exit=self._utils.record_compilation_metrics)
+        Work({self: metrics})
+        return metrics.__enter__()
+
+    def __exit__(self, *exception: object) -> Any:
+        with next(work for work in own_works() if self in work.facts) as work:
+            return work.facts[self].__exit__(*exception)
 
 
 def apply(utils: Any, edits: Edits) -> None:
     if hasattr(utils, "_metrics_context_tls"):
         raise NotNeeded("compile metrics are per thread in this torch")
     expect(utils, "_METRICS_CONTEXT", "MetricsContext", "record_compilation_metrics")
-    expect_function(utils, "get_metrics_context")
-    if utils.get_metrics_context() is not utils._METRICS_CONTEXT:
+    if expect_function(utils, "get_metrics_context")() is not utils._METRICS_CONTEXT:
         raise Declined("get_metrics_context does not return _METRICS_CONTEXT")
-
-    class PerThreadMetrics(utils.MetricsContext, threading.local):  # type: ignore[misc]
-        """Each thread that uses it runs `__init__` anew."""
-
-    edits.set(utils, "_METRICS_CONTEXT", PerThreadMetrics(on_exit=utils.record_compilation_metrics))
+    follow_helpers(edits)
+    edits.set(utils, "_METRICS_CONTEXT", _MetricsOfThisCompile(utils))

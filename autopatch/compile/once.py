@@ -10,16 +10,16 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import journal
-from ..edits import Edits, expect, expect_function, expect_tested
-from ..locks import after_fork
-from ..own_frames import part_of_convert_frame
-from . import fx_turns
+from ..core import journal, versions
+from ..core.edits import Edits, expect
+from ..core.locks import after_fork
+from ..core.work import Work, fact, own_works
+from . import traces
 from .stand_ins import StandIns
 
-TESTED = ("2.8", "2.9", "2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 _DEFAULT_REGION = -1
 
 
@@ -37,23 +37,46 @@ class _Lookup(NamedTuple):
 
 
 class _Compiles:
-    """Used only under `compile_lock`."""
+    """But for `noting_lookup`, used only under `compile_lock`."""
 
-    def __init__(self, native: Any, edits: Edits) -> None:
+    def start(self, convert_frame: Any, native: Any, edits: Edits) -> None:
+        self._dynamo, self._stand_ins = convert_frame, StandIns(convert_frame, native, edits)
         self._entries, self._edits = native._debug_get_cache_entry_list, edits
+        self._region = getattr(native, "get_eval_frame_isolate_recompiles_id", lambda: _DEFAULT_REGION)
         self._set_lru = getattr(native, "_set_lru_cache", None)  # from torch 2.10
         self.forget()
+
+    def noting_lookup(self, callback: Any) -> Work:
+        """Before the lock, because up to torch 2.14 another thread's call changes the region while this one waits."""
+        return Work({_Lookup: _Lookup(_backend_of(callback), self._region())})
+
+    def reuse_or(self, convert: Callable[[], Any], frame: Any) -> Any:
+        lookup = fact(_Lookup, among=own_works())
+        # With compiler collectives, a rank that skipped a compile would leave the others waiting.
+        if lookup is None or self._dynamo.config.enable_compiler_collectives:
+            return convert()
+        self._wait_until_filed()
+        self._stand_ins.retire_used(frame.f_code)
+        if found := self._find(frame, lookup):
+            code, guards, compile_id = found
+            journal.count(journal.functions, journal.function_name(frame.f_code), duplicates_avoided=1)
+            stand_in, label = self._stand_ins.make(guards), f"Torch-Compiled Region: {compile_id}"
+            return self._dynamo.wrap_guarded_code(self._dynamo.GuardedCode(code, stand_in, compile_id, label))
+        result = convert()
+        if result.guarded_code is not None:
+            self._note(frame, result.guarded_code, lookup)
+        return result
 
     def forget(self) -> None:
         self._unfiled: tuple[Any, Any, int] | None = None  # the newest result and its frame's code, weakly; its thread
         self._lent: set[tuple[int, int, int]] = set()
 
-    def note(self, frame: Any, guarded_code: Any, lookup: _Lookup) -> None:
+    def _note(self, frame: Any, guarded_code: Any, lookup: _Lookup) -> None:
         guarded_code.guard_manager._autopatch_lookup = lookup
         self._unfiled = weakref.ref(guarded_code), weakref.ref(frame.f_code), threading.get_ident()
         self._lent.clear()
 
-    def wait_until_filed(self) -> None:
+    def _wait_until_filed(self) -> None:
         """Dynamo's C code files a result in the cache a moment after the lock is released."""
         deadline = time.monotonic() + 2  # in case an interrupt made that thread drop the result
         while not self._is_filed() and time.monotonic() < deadline:
@@ -68,7 +91,7 @@ class _Compiles:
             return True
         return any(entry.guard_manager is result.guard_manager for entry in self._entries(code))
 
-    def find(self, frame: Any, lookup: _Lookup) -> Any:
+    def _find(self, frame: Any, lookup: _Lookup) -> Any:
         entries = [
             (filed.region != lookup.region, entry)
             for entry in self._entries(frame.f_code)
@@ -77,7 +100,7 @@ class _Compiles:
         for _, entry in sorted(entries, key=lambda pair: pair[0]):
             guards, code = entry.guard_manager, entry.code
             if code is not None and guards.check(frame.f_locals):
-                loan = threading.get_ident(), id(code), fx_turns.traces_ended
+                loan = threading.get_ident(), id(code), traces.ended
                 # If the same miss keeps coming, dynamo's lookup disagrees with ours, and it wins.
                 if loan not in self._lent or self._stop_reordering():
                     self._lent.add(loan)
@@ -94,48 +117,16 @@ class _Compiles:
         return set_lru is not None
 
 
-def apply(convert_frame: Any, edits: Edits) -> None:
-    torch = sys.modules["torch"]
-    expect_tested("torch", torch.__version__, TESTED)
-    expect(convert_frame, "CatchErrorsWrapper", "ConvertFrameAssert", "GuardedCode", "wrap_guarded_code")
-    native = torch._C._dynamo.eval_frame
+compiles = _Compiles()
+after_fork(compiles.forget)
+
+
+def prepare(convert_frame: Any, edits: Edits) -> None:
+    versions.TESTED["torch"].or_untested()
+    expect(convert_frame, "GuardedCode", "wrap_guarded_code")
+    native = sys.modules["torch"]._C._dynamo.eval_frame
     expect(native, "_debug_get_cache_entry_list")
-    on_miss = expect_function(convert_frame.CatchErrorsWrapper, "__call__", "self", "frame")
-    under_lock = expect_function(convert_frame.ConvertFrameAssert, "__call__", "self", "frame")
-    current_region = getattr(native, "get_eval_frame_isolate_recompiles_id", lambda: _DEFAULT_REGION)
-    stand_ins, compiles, thread = StandIns(convert_frame, native, edits), _Compiles(native, edits), threading.local()
-    after_fork(compiles.forget)
-
-    @edits.replacing(convert_frame.CatchErrorsWrapper, "__call__")
-    @part_of_convert_frame
-    def note_lookup(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Now, because up to torch 2.14 another thread's call changes the region while this one waits.
-        outer, thread.lookup = getattr(thread, "lookup", None), _Lookup(_backend_of(self), current_region())
-        try:
-            return on_miss(self, *args, **kwargs)
-        finally:
-            thread.lookup = outer
-
-    @edits.replacing(convert_frame.ConvertFrameAssert, "__call__")
-    @part_of_convert_frame
-    def reuse_or_compile(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        lookup = getattr(thread, "lookup", None)
-        # With compiler collectives, a rank that skipped a compile would leave the others waiting.
-        if lookup is None or convert_frame.config.enable_compiler_collectives:
-            return under_lock(self, frame, *args, **kwargs)
-        compiles.wait_until_filed()
-        stand_ins.retire_used(frame.f_code)
-        if found := compiles.find(frame, lookup):
-            code, guards, compile_id = found
-            journal.count(journal.functions, journal.function_name(frame.f_code), duplicates_avoided=1)
-            annotation = f"Torch-Compiled Region: {compile_id}"
-            return convert_frame.wrap_guarded_code(
-                convert_frame.GuardedCode(code, stand_ins.make(guards), compile_id, annotation)
-            )
-        result = under_lock(self, frame, *args, **kwargs)
-        if result.guarded_code is not None:
-            compiles.note(frame, result.guarded_code, lookup)
-        return result
+    compiles.start(convert_frame, native, edits)
 
 
 def _backend_of(callback: Any) -> Any:

@@ -11,7 +11,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from ..edits import Edits, expect, expect_function
+from ..core.edits import Edits, expect, expect_function
 
 
 def _never(_: object) -> bool:

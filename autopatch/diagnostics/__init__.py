@@ -1,1 +1,1 @@
-"""The doctor, the report and checks of the environment."""
+"""The doctor. It examines other interpreters, and changes nothing."""

@@ -15,8 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .. import AutopatchError, __version__, options
-from . import allocator_conf
+from .. import AutopatchError, __version__
+from ..core import options
+from ..lifecycle import allocator_conf
+from ..lifecycle.catalog import NAMES
 from .probes import ENV_LIMIT, PROBES
 
 _ROOT = Path(__file__).resolve().parents[2]
@@ -27,7 +29,7 @@ _IS_ARMED = "import sys; print(getattr(sys.modules.get('_autopatch_hook'), 'arme
 def examine(progress: Callable[[int, int], None]) -> dict[str, Any]:
     problems: list[str] = []
     try:
-        chosen = options.parse()
+        chosen = options.parse(NAMES)
     except AutopatchError as error:
         chosen = options.Options()
         problems.append(f"{error}. Correct or unset it: `import torch` fails until you do.")

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import AutopatchError, __version__, status
-from . import allocator_conf
-
-_TARGETS = ("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.cudagraph_trees", "triton")
+from ..core import versions
+from ..lifecycle import allocator_conf
+from ..lifecycle.catalog import PATCHES
 
 
 def main() -> None:
@@ -38,8 +38,11 @@ def main() -> None:
     except AutopatchError as error:
         facts["errors"] += str(error).splitlines()
     except ImportError as error:
-        facts["errors"].append(f"torch cannot be imported by {sys.executable}: {error}. Install torch>=2.8 there.")
+        facts["errors"].append(f"torch cannot be imported by {sys.executable}: {error}. Install torch there.")
     facts["patches"] = [patch._asdict() for patch in status()]
+    if aside := [patch for patch in status() if patch.reason.startswith("not tested")]:
+        names = ", ".join(patch.name for patch in aside)
+        facts["warnings"].append(f"These patches stand aside, {aside[0].reason}: {names}.")
     facts["errors"] = list(dict.fromkeys(facts["errors"]))
     facts["warnings"] = [warning for warning in facts["warnings"] if warning not in facts["errors"]]
     print(json.dumps(facts))
@@ -50,7 +53,7 @@ def _load(facts: dict[str, Any]) -> None:
 
     facts["versions"]["torch"] = str(torch.__version__)
     facts["errors"] += _allocator_errors(torch)
-    for name in _TARGETS:
+    for name in ("torch._dynamo", "wrapt", *(step.modules[0] for patch in PATCHES for step in patch.steps)):
         with suppress(ImportError):
             import_module(name)
     for name in ("triton", "wrapt"):
@@ -60,7 +63,7 @@ def _load(facts: dict[str, Any]) -> None:
 
 
 def _allocator_errors(torch: Any) -> list[str]:
-    keys = allocator_conf.known_keys(torch.__version__) or _keys_in_this_build(Path(torch.__file__).parent)
+    keys = versions.allocator_keys(torch.__version__) or _keys_in_this_build(Path(torch.__file__).parent)
     errors = allocator_conf.findings(os.environ, keys)
     # This also applies the settings, which is why only this throw-away process calls it.
     apply_settings = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
@@ -75,7 +78,7 @@ def _allocator_errors(torch: Any) -> list[str]:
 
 def _keys_in_this_build(folder: Path) -> set[str]:
     """For a release that we do not know. Its headers list the device's keys, and its c10 library the common ones."""
-    keys = allocator_conf.known_keys("2.8") or set()
+    keys = versions.allocator_keys(versions.TESTED["torch"].first) or set()
     for header in folder.glob("include/c10/*/*AllocatorConfig.h"):
         keys.update(re.findall(r'"([a-z][a-z0-9_]+)"', header.read_text(encoding="utf-8")))
     for library in folder.glob("lib/*c10.*"):

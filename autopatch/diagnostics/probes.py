@@ -142,40 +142,30 @@ def compile_once() -> bool:
     return all(call.result()[0] == 2 for call in calls) and len(graphs) == 1
 
 
-@probe("is_compiling() is false in other threads", "tracing-flags")
-def compiling_flag() -> bool:
+def read_during_compile(read: Callable[[Any], Any], **options: Any) -> Any:
     import torch
 
     gate = Gate()
-    call = start(compiled(gate.backend), torch.ones(2))
+    call = start(compiled(gate.backend, **options), torch.ones(2))
     with gate:
-        leaked = torch.compiler.is_compiling()
+        value = read(torch)
     call.result()
-    return not leaked
+    return value
+
+
+@probe("is_compiling() is false in other threads", "tracing-flags")
+def compiling_flag() -> bool:
+    return not read_during_compile(lambda torch: torch.compiler.is_compiling())
 
 
 @probe("dynamic=False stays on its thread", "dynamic-option")
 def dynamic_option() -> bool:
-    import torch
-
-    gate = Gate()
-    call = start(compiled(gate.backend, dynamic=False), torch.ones(2))
-    with gate:
-        automatic = torch._dynamo.config.automatic_dynamic_shapes
-    call.result()
-    return bool(automatic)
+    return bool(read_during_compile(lambda torch: torch._dynamo.config.automatic_dynamic_shapes, dynamic=False))
 
 
 @probe("A compile's metrics stay on its thread", "compile-metrics")
 def compile_metrics() -> bool:
-    import torch
-
-    gate = Gate()
-    call = start(compiled(gate.backend), torch.ones(2))
-    with gate:
-        leaked = torch._dynamo.utils.get_metrics_context().in_progress()
-    call.result()
-    return not leaked
+    return not read_during_compile(lambda torch: torch._dynamo.utils.get_metrics_context().in_progress())
 
 
 @probe("A compile keeps another thread's default dtype", "keep-global-state")

@@ -1,1 +1,1 @@
-"""Triton: the tuning lock, the warm path, the allocator and pins."""
+"""Patches for the tuners of Triton and inductor, and for their caches."""

@@ -4,20 +4,13 @@ from __future__ import annotations
 
 import copy
 import sys
+from types import SimpleNamespace
 from typing import Any
 
-from .. import journal
-from ..edits import Edits, expect, expect_function
-from .launch import Launch
-from .pinning import pinned_config
-
-
-class _TracedLaunch(Launch):
-    """Its arguments are symbolic and its graph serves many keys, so no pin with a key can match."""
-
-    def __init__(self, tuner: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        super().__init__(tuner, args, kwargs)
-        self.key, self.valid_configs = {}, list(tuner.configs)
+from ..choice import pins
+from ..core import journal
+from ..core.edits import Edits, expect, expect_function
+from . import describe
 
 
 def apply(kernel_wrap: Any, edits: Edits) -> None:
@@ -27,7 +20,7 @@ def apply(kernel_wrap: Any, edits: Edits) -> None:
 
     @edits.replacing(tracer_class, "call_triton_kernel")
     def trace_pinned_call(self: Any, variable: Any, args: Any, kwargs: Any, *rest: Any, **more: Any) -> Any:
-        narrowed = _narrow(variable.kernel, args, kwargs)
+        narrowed = _narrow(variable.kernel, args, kwargs) if pins.exist() else None
         if narrowed is not None:
             fields = {"kernel": narrowed, "kernel_idx": None, "grid": variable.grid}
             recreate = getattr(self, "recreate_variable", None)  # from torch 2.12
@@ -41,11 +34,13 @@ def _narrow(tuner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     if tuner.early_config_prune or tuner.perf_model:
         return None  # torch prunes, then comes here again with what is left
-    launch = _TracedLaunch(tuner, args, kwargs)
-    config = pinned_config(launch)
-    if config is None:
+    # The arguments are symbolic and the graph serves many keys, so no pin with a key can match.
+    arguments = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
+    tensors = {name: SimpleNamespace(dtype=value.dtype) for name, value in arguments.items() if hasattr(value, "dtype")}
+    launch = describe.launch(tuner, tensors, tuner.configs)._replace(key={})
+    if (place := pins.find(launch)) is None:
         return None
     journal.count(journal.kernels, launch.kernel, pinned=1)
     narrowed = copy.copy(tuner)
-    narrowed.configs, narrowed.cache = [config], {}
+    narrowed.configs, narrowed.cache = [tuner.configs[place]], {}
     return narrowed

@@ -10,8 +10,8 @@ import inspect
 from contextvars import ContextVar
 from typing import Any
 
-from ..edits import Declined, Edits, expect_function
-from ..locks import ForkSafeLock
+from ..core.edits import Declined, Edits, expect_function
+from ..core.locks import ForkSafeLock
 from .discovery import loaded_configs
 
 _hashing = ForkSafeLock()  # torch 2.12 keeps one digest for all threads

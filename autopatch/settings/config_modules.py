@@ -10,8 +10,9 @@ import sys
 from contextvars import ContextVar
 from typing import Any
 
-from ..edits import Declined, Edits, expect, expect_function
-from . import blocks, cache_keys, context
+from ..core.edits import Declined, Edits, expect, expect_function
+from ..core.tricks import PassesForContextVar
+from . import blocks, cache_keys, closure_patchers, context
 from .context import Value
 from .discovery import for_every_config, require_per_context_settings
 from .origins import find_writer
@@ -20,15 +21,10 @@ from .store import Setting
 _IMMUTABLE = (int, float, type(None), str, tuple)
 
 
-class ConfigSetting(Setting):
+class ConfigSetting(Setting, PassesForContextVar):
     """Has the methods of a ContextVar that torch calls."""
 
     __slots__ = ("entry", "stock", "unset")
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        """From torch 2.14, dynamo traces a read down to here. It guards on what a ContextVar's `get` returns."""
-        return ContextVar
 
     @property
     def name(self) -> str:
@@ -111,6 +107,7 @@ def apply(config_module: Any, edits: Edits) -> None:
 
     edits.on_undo(give_back)
     blocks.apply(config_module, edits)
+    closure_patchers.wrap(config_module, edits, closure_patchers.as_block)
     cache_keys.apply(config_module, edits)
     for_every_config(config_module, edits, adopt)
     kind = ConfigSetting

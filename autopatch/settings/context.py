@@ -11,6 +11,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
+from ..core.work import Work, fact
+
+FROZEN = "frozen"  # the fact of a compile that holds the process-wide values as they were at its start
 Kind = Literal["assigned", "patch", "torch", "function"]
 
 
@@ -47,7 +50,7 @@ class Hold(Scope):
     def __init__(self, layers: Layers, shared: Values | None) -> None:
         self.open, self.block = True, None
         self.layers = layers
-        self.shared = shared  # in a compile, the process-wide values as they were at its start
+        self.shared = shared  # in a compile, its FROZEN values
 
     def keeps(self, scope: Scope) -> bool:
         return any(held is scope for held, _ in self.layers)
@@ -97,20 +100,29 @@ def close_block(scope: Scope) -> None:
 
 def for_thread(view: View) -> View:
     """What a thread started from `view` begins with."""
-    layers = view.visible(view.layers)
-    if len(layers) > 8:  # a chain of threads that each assign must not grow without bound
-        layers = _merge_lasting(layers)
-    return View((), layers, view.hold if view.hold.open else NO_HOLD)
+    return View((), _pruned(view, held=False), view.hold if view.hold.open else NO_HOLD)
 
 
-def _merge_lasting(layers: Layers) -> Layers:
-    merged: list[Layer] = []
+def for_task(view: View) -> Layers:
+    return _pruned(view, held=True)
+
+
+def _pruned(view: View, *, held: bool) -> Layers:
+    """So that a chain of threads or tasks does not grow: drop each value under another that lasts at least as long.
+
+    If all layers are `held`, that is true of any value above one whose scope has closed.
+    """
+    if len(layers := view.visible(view.layers)) <= 8:
+        return layers
+    kept: list[Layer] = []
+    above: dict[Scope | None, set[Any]] = {None: set(), FOREVER: set()}  # the settings in any scope, and in each
     for scope, values in layers:
-        if merged and merged[-1][0] is scope:
-            merged[-1] = (scope, {**values, **merged[-1][1]})
-        else:
-            merged.append((scope, values))
-    return tuple(merged)
+        hidden = above[None] if held and not scope.open else above[FOREVER] | above.setdefault(scope, set())
+        if showing := {setting: value for setting, value in values.items() if setting not in hidden}:
+            kept.append((scope, showing))
+        for lasting in (None, scope):
+            above.setdefault(lasting, set()).update(values)
+    return tuple(kept)
 
 
 def run_task(layers: Layers, frozen: Values | None, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -132,11 +144,11 @@ def run_task(layers: Layers, frozen: Values | None, task: Callable[..., Any], /,
 def compiling(carried: Values) -> Iterator[None]:
     """Freeze what this context sees. `carried` ranks below the main thread's assignments."""
     before = current.get()
-    frozen = before.hold.shared
-    hold = Hold(before.visible(before.layers), {**carried, **(shared if frozen is None else frozen)})
+    hold = Hold(before.visible(before.layers), {**carried, **fact(FROZEN, shared)})
     current.set(View(before.own, before.inherited, hold))
     try:
-        yield
+        with Work({FROZEN: hold.shared}):
+            yield
     finally:
         hold.close()
         after = current.get()

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from .. import problems
-from ..edits import Edits, NotNeeded, expect, expect_function
+from ..core import problems
+from ..core.edits import Edits, NotNeeded, expect, expect_function
+
+_visits: dict[str, Callable[[Any], None]] = {}  # by patch
 
 
 def require_per_context_settings(config_module: Any) -> None:
@@ -33,17 +35,19 @@ def loaded_configs() -> list[Any]:
 
 
 def for_every_config(config_module: Any, edits: Edits, visit: Callable[[Any], None]) -> None:
-    install = expect_function(config_module, "install_config_module", "module")
+    stock = expect_function(config_module, "install_config_module", "module")
 
     @edits.replacing(config_module, "install_config_module")
-    def install_and_visit(module: Any, *args: Any, **kwargs: Any) -> Any:
-        result = install(module, *args, **kwargs)
+    def install(module: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock(module, *args, **kwargs)
         try:
-            if edits.active:
-                visit(module)
+            for patch in ("settings-store", "settings-env"):
+                if patch in install.patches:
+                    _visits[patch](module)
         except Exception as error:  # we are inside the import of `module`
             problems.suspect_later(f"{module.__name__} is left as torch made it: {type(error).__name__}: {error}")
         return result
 
+    _visits[edits.patch] = visit
     for module in loaded_configs():
         visit(module)

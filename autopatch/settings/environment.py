@@ -9,12 +9,14 @@ from __future__ import annotations
 import sys
 import threading
 from contextvars import ContextVar
+from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .. import AutopatchError, journal, options, problems
-from ..edits import Edits, expect, expect_function
-from ..options import setting_name, split_setting, variable_for
+from .. import AutopatchError
+from ..core import journal, options, problems
+from ..core.edits import Edits, expect, expect_function
+from ..core.options import setting_name, split_setting, variable_for
 from .cache_keys import forget_cached_keys
 from .discovery import for_every_config
 from .origins import find_writer
@@ -105,17 +107,21 @@ def _fill_limits(dynamo: Any, edits: Edits) -> None:
 def _set_default(module: Any, key: str, value: Any, variable: str, edits: Edits) -> None:
     if module.__name__ == DYNAMO and key in LIMITS and value < 0:
         raise ValueError("expected a whole number, 0 or more")
-    edits.set(module._config[key], "env_value_default", value)
+    entry = module._config[key]
+    edits.on_undo(partial(setattr, entry, "env_value_default", entry.env_value_default))
+    entry.env_value_default = value
     sources[setting_name(module.__name__, key)] = variable
 
 
 def _watch_assignments(config_class: Any, edits: Edits) -> None:
     assign = expect_function(config_class, "__setattr__", "self", "name", "value")
 
-    @edits.replacing(config_class, "__setattr__")
-    def __setattr__(self: Any, name: str, value: Any) -> None:
+    @edits.replacing(config_class, "__setattr__", hot=True)
+    def watched(self: Any, name: str, value: Any) -> None:
+        entry = self._config.get(name) if watched.patches else None
+        if getattr(entry, "deprecated", False):
+            self._warn_if_deprecated(name, entry)  # it warns once, and from here it names the user's line
         assign(self, name, value)
-        entry = self._config.get(name)
         if entry is None or entry.alias is not None or (writer := find_writer()) is None:
             return
         setting = setting_name(self.__name__, name)

@@ -8,9 +8,10 @@ from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
-from .. import AutopatchError, journal
-from ..options import setting_name, split_setting
-from ..problems import did_you_mean
+from .. import AutopatchError
+from ..core import journal
+from ..core.options import setting_name, split_setting
+from ..core.problems import did_you_mean
 from . import context, environment
 from .discovery import loaded_configs
 from .store import Setting

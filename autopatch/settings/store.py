@@ -6,13 +6,14 @@ import os
 import threading
 from typing import Any
 
-from .. import options
-from ..locks import ForkSafeLock
+from ..core import options
+from ..core.locks import ForkSafeLock
 from . import context
 from .context import EMPTY, FOREVER, Layers, Scope, Value, View, current, shared
 
 _get_view = current.get
 _sharing = ForkSafeLock()
+_NOTHING = object()
 
 
 def assignments_are_shared() -> bool:
@@ -80,16 +81,19 @@ class Setting:
             context.show(own, self._without(view.inherited), view.hold)
             return
         under = self._read(View(own, view.inherited, view.hold))
-        if mine is None or not self.same(value, under):
-            new = Value(value, "assigned", origin, under if mine is None else mine.covered)
-            if mine is not None and self.same(value, mine.covered):
-                # Restores a saved value that is out of date by now: it holds until the next shared assignment.
-                self._epoch = self._epoch or Scope()
-                own = ((self._epoch, {self: new}), *own)
-            elif own and own[-1][0] is FOREVER:
+        new = Value(value, "assigned", origin, under if mine is None else mine.covered)
+        changes_back = self.same(value, new.covered) and not self.same(value, self._read(view))
+        if not changes_back:
+            if self.same(value, new.covered):
+                new = new._replace(covered=_NOTHING)  # the context chose this value itself, so no restore removes it
+            if own and own[-1][0] is FOREVER:
                 own = (*own[:-1], (FOREVER, {**own[-1][1], self: new}))
             else:
                 own = (*own, (FOREVER, {self: new}))
+        elif not self.same(value, under):
+            # Restores a saved value that is out of date by now: it holds until the next shared assignment.
+            self._epoch = self._epoch or Scope()
+            own = ((self._epoch, {self: new}), *own)
         context.show(own, view.inherited, view.hold)
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""Patch `settings-threads`: a new thread, and each pool task, begins with what its creator sees."""
+"""A new thread, and each pool task, begins with its creator's settings (`settings-threads`) and joins its work."""
 
 from __future__ import annotations
 
@@ -9,68 +9,84 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
 from typing import Any
 
-from ..edits import Edits, expect_function
-from .context import EMPTY, current, for_thread, run_task
+from ..core.edits import Edits, expect_function
+from ..core.work import Works, fact, here, own_works, unfinished
+from .context import EMPTY, FROZEN, current, for_task, for_thread, run_task
 from .discovery import require_per_context_allocator, require_per_context_settings
 
-_applied_with: Edits | None = None
+_SETTINGS = "settings-threads"
 
 
 def apply_for_torch(config_module: Any, edits: Edits) -> None:
     require_per_context_settings(config_module)
-    _apply(edits)
+    follow_helpers(edits)
 
 
 def apply_for_triton(triton: Any, edits: Edits) -> None:
     require_per_context_allocator(triton)
-    _apply(edits)
+    follow_helpers(edits)
 
 
-def _apply(edits: Edits) -> None:
-    global _applied_with
-    if _applied_with is not edits:
-        _applied_with = edits
-        _patch_threads(edits)
-        _patch_pools(edits)
+def follow_helpers(edits: Edits) -> None:
+    """Each patch that keeps a fact of some work, or takes a Turn, calls this."""
+    _wrap_threads(edits)
+    _wrap_pools(edits)
 
 
-def _patch_threads(edits: Edits) -> None:
+def _wrap_threads(edits: Edits) -> None:
     # `run` is left alone: subclasses override it, and replacing it on the instance makes reference cycles.
-    start = expect_function(threading.Thread, "start")
+    stock_start = expect_function(threading.Thread, "start")
+    stock_bootstrap = expect_function(threading.Thread, "_bootstrap_inner")
 
-    @edits.replacing(threading.Thread, "start")
-    def start_with_settings(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @edits.replacing(threading.Thread, "start", hot=True)
+    def start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         view = current.get()
-        if view is not EMPTY and edits.active and getattr(self, "_ident", True) is None:
+        if here.works and start.patches and getattr(self, "_ident", True) is None:
+            self._autopatch_works = unfinished(here.works)
+        if view is not EMPTY and _SETTINGS in start.patches and getattr(self, "_ident", True) is None:
             if sys.version_info < (3, 14):
                 self._autopatch_view = for_thread(view)
             elif self._context is None:  # a context that the caller chose is theirs
                 self._context = copy_context() if sys.flags.thread_inherit_context else Context()
                 self._context.run(current.set, for_thread(view))
-        return start(self, *args, **kwargs)
+        return stock_start(self, *args, **kwargs)
 
-    if sys.version_info < (3, 14):
-        bootstrap = expect_function(threading.Thread, "_bootstrap_inner")
+    @edits.replacing(threading.Thread, "_bootstrap_inner", hot=True)
+    def bootstrap(self: Any) -> Any:
+        if "_autopatch_works" in self.__dict__:
+            here.works = self.__dict__.pop("_autopatch_works")
+        if "_autopatch_view" in self.__dict__:
+            current.set(self.__dict__.pop("_autopatch_view"))
+        return stock_bootstrap(self)
 
-        @edits.replacing(threading.Thread, "_bootstrap_inner")
-        def bootstrap_with_settings(self: Any) -> Any:
-            if "_autopatch_view" in self.__dict__:
-                current.set(self.__dict__.pop("_autopatch_view"))
-            return bootstrap(self)
 
-
-def _patch_pools(edits: Edits) -> None:
-    submit = expect_function(ThreadPoolExecutor, "submit")
+def _wrap_pools(edits: Edits) -> None:
+    stock = expect_function(ThreadPoolExecutor, "submit")
     # Its tasks are pickled for another interpreter, which has its own torch.
     foreign = getattr(concurrent.futures, "InterpreterPoolExecutor", None) or ()
 
-    @edits.replacing(ThreadPoolExecutor, "submit")
-    def submit_with_settings(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        view = current.get()
-        if view is EMPTY or not edits.active or isinstance(self, foreign):
-            return submit(self, fn, *args, **kwargs)
+    @edits.replacing(ThreadPoolExecutor, "submit", hot=True)
+    def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        view, works = current.get(), here.works
+        if (view is EMPTY and not works) or not submit.patches or isinstance(self, foreign):
+            return stock(self, fn, *args, **kwargs)
+        if view is not EMPTY and _SETTINGS in submit.patches:
+            fn, args = run_task, (for_task(view), fact(FROZEN) if works else None, fn, *args)
+        if works:
+            fn, args, here.works = _help, (unfinished(works), fn, *args), ()
         token = current.set(EMPTY)  # submit may start a worker, which must inherit nothing for life
         try:
-            return submit(self, run_task, view.visible(view.layers), view.hold.shared, fn, *args, **kwargs)
+            return stock(self, fn, *args, **kwargs)
         finally:
             current.reset(token)
+            if works:
+                here.works = works
+
+
+def _help(works: Works, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    here.works += works
+    try:
+        return task(*args, **kwargs)
+    finally:
+        here.works = own_works()
+        del task, args, kwargs  # or a stored exception's traceback would keep them alive

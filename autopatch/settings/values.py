@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
-from ..options import BOOLEANS
+from ..core.options import BOOLEANS
 
 _SCALARS = {type(None): "none", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 

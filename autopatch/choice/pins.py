@@ -1,0 +1,71 @@
+"""The pins that are in force, from files and from code."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any
+
+from .. import AutopatchError
+from ..core import problems
+from ..core.options import Options
+from . import pin_file, record
+from .launch import Items, Launch, has_values
+from .pin_file import Pin, render_items
+from .pin_table import PinTable
+
+from_files, from_code = PinTable(), PinTable()
+by_function: weakref.WeakKeyDictionary[Any, Pin] = weakref.WeakKeyDictionary()
+_matched: set[Pin] = set()
+
+
+def load(options: Options) -> None:
+    global from_files
+    if options.record:
+        record.check(options.record)
+    # A run may replay the file that it records to, and the first such run finds nothing there.
+    paths = [
+        path for path in options.pins if path != options.record or (os.path.exists(path) and os.path.getsize(path))
+    ]
+    from_files = PinTable(pin for path in paths for pin in pin_file.load(path))
+
+
+def exist() -> bool:
+    return bool(from_files.pins or from_code.pins or by_function)
+
+
+def matching(launch: Launch) -> Pin | None:
+    return by_function.get(launch.function) or from_code.find(launch) or from_files.find(launch)
+
+
+def find(launch: Launch) -> int | None:
+    """The place in `launch.valid` of the config that a pin gives this launch."""
+    for shape in from_files.shapes.get(launch.kernel, ()):
+        if strangers := [name for name in shape.key_names if name not in launch.tuned_by]:
+            problems.suspect(
+                f"a pin for {launch.kernel} can never match: its key names {', '.join(strangers)}, "
+                f"but the kernel is tuned by {list(launch.tuned_by)}"
+            )
+    if (pin := matching(launch)) is None:
+        return None
+    _matched.add(pin)
+    for place, config in enumerate(launch.valid):
+        if has_values(config, pin.config):
+            return place
+    require_in_grid(pin, launch.kernel, launch.grid)
+    problems.suspect(
+        f"{pin} is not used for {launch.kernel} with key {launch.key}: the kernel's own pruning rules it out",
+        topic=(pin, launch.kernel),
+    )
+    return None
+
+
+def unmatched() -> list[Pin]:
+    pins = [*from_files.pins.values(), *from_code.pins.values(), *by_function.values()]
+    return [pin for pin in pins if pin not in _matched]
+
+
+def require_in_grid(pin: Pin, kernel: str, grid: list[Items]) -> None:
+    if not any(has_values(config, pin.config) for config in grid):
+        listing = "".join(f"\n  {render_items(config)}" for config in grid)
+        raise AutopatchError(f"{pin}: no config of {kernel} has {render_items(pin.config)}. Its grid is:{listing}")

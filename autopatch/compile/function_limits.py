@@ -1,0 +1,55 @@
+"""Patch `settings-compile`: a worker's limits go with the function, and one compile sees one set of values."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import weakref
+from typing import Any
+
+from ..core.edits import Edits, expect, expect_function
+from ..settings import context
+from ..settings.discovery import require_per_context_settings
+from ..settings.environment import LIMITS
+
+# By the callback that torch.compile builds. Not on it, since a compiled module is saved with its callback.
+carried: weakref.WeakKeyDictionary[Any, context.Values] = weakref.WeakKeyDictionary()
+
+
+def carry_with_callbacks(convert_frame: Any, edits: Edits) -> None:
+    require_per_context_settings(sys.modules["torch.utils._config_module"])
+    expect(convert_frame, "CatchErrorsWrapper", "config")
+    callback = convert_frame.CatchErrorsWrapper
+    init = expect_function(callback, "__init__", "self")
+    limits = [convert_frame.config._config[key].user_override for key in LIMITS]
+    edits.on_undo(carried.clear)
+
+    @edits.replacing(callback, "__init__")
+    def init_with_limits(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        carried[self] = {
+            limit: values[limit]._replace(kind="function")
+            for scope, values in reversed(context.current.get().layers)
+            for limit in limits
+            if scope is context.FOREVER and limit in values
+        }
+
+    edits.set(callback, "__deepcopy__", _copy_with_limits)
+
+
+def _copy_with_limits(callback: Any, memo: dict[int, Any]) -> Any:
+    twin = memo[id(callback)] = object.__new__(type(callback))
+    vars(twin).update(copy.deepcopy(vars(callback), memo))
+    carried[twin] = carried.get(callback, {})
+    return twin
+
+
+def freeze_inductor(compile_fx: Any, edits: Edits) -> None:
+    """Lazy backward compiles and AOTInductor reach inductor without passing dynamo."""
+    require_per_context_settings(sys.modules["torch.utils._config_module"])
+    compile_inner = expect_function(compile_fx, "_compile_fx_inner")
+
+    @edits.replacing(compile_fx, "_compile_fx_inner")
+    def compile_with_frozen_settings(*args: Any, **kwargs: Any) -> Any:
+        with context.compiling({}):
+            return compile_inner(*args, **kwargs)

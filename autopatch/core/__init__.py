@@ -1,0 +1,1 @@
+"""What every floor needs: options, messages, locks, ranks, patching and upstream versions."""

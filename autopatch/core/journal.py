@@ -1,0 +1,87 @@
+"""What has happened in this process, for `autopatch.report()`. Holds only text and numbers, and only so many."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections import Counter
+from typing import Any, NamedTuple, TypedDict
+
+from .locks import ForkSafeLock, after_fork
+
+MOST_ENTRIES = 1000
+OTHERS = "(others)"
+
+Scalar = bool | int | float | str | None
+
+
+class LimitHit(TypedDict):
+    function: str
+    thread: str
+    limit: str
+    value: int
+    source: str
+    last_failed_guard: str
+
+
+class Assignment(NamedTuple):
+    name: str
+    value: Scalar
+    origin: str
+
+
+lock = ForkSafeLock()
+_assignments: dict[tuple[str, int | None], Assignment] = {}  # by setting and thread (None if shared), oldest first
+functions: dict[str, Counter[str]] = {}
+kernels: dict[str, Counter[str]] = {}
+limit_hits: dict[str, LimitHit] = {}
+declined: dict[str, str] = {}  # each patch's reason
+
+
+def count(table: dict[str, Counter[str]], name: str, **amounts: Any) -> None:
+    with lock:
+        if name not in table and len(table) >= MOST_ENTRIES:
+            name = OTHERS
+        table.setdefault(name, Counter()).update(amounts)
+
+
+def note_assignment(name: str, value: Any, origin: str, thread: int | None, *, is_default: bool) -> None:
+    """`thread` is None for an assignment that every thread sees."""
+    with lock:
+        _assignments.pop((name, thread), None)
+        if not is_default:
+            _assignments[name, thread] = Assignment(name, scalar(value), origin)
+        if len(_assignments) > MOST_ENTRIES:
+            oldest = next((key for key in _assignments if key[1] is not None), None) or next(iter(_assignments))
+            del _assignments[oldest]
+
+
+def private_assignments(name: str | None = None) -> list[Assignment]:
+    """Each worker thread's latest, newest first."""
+    with lock:
+        private = [made for (_, thread), made in reversed(_assignments.items()) if thread is not None]
+    return [made for made in private if name in (None, made.name)]
+
+
+def shared_origin(name: str, value: Any) -> str | None:
+    """Where the setting was given this value for every thread, if that was its latest assignment."""
+    made = _assignments.get((name, None))
+    return made.origin if made and made.value == scalar(value) else None
+
+
+def scalar(value: Any) -> Scalar:
+    if type(value) in (bool, int, str, type(None)) or (type(value) is float and math.isfinite(value)):
+        return value  # type: ignore[no-any-return]
+    return reprlib.repr(value)
+
+
+def function_name(code: Any) -> str:
+    return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+
+
+def _forget() -> None:
+    for table in (functions, kernels, limit_hits):
+        table.clear()
+
+
+after_fork(_forget)  # a child reports its own work

@@ -1,0 +1,212 @@
+"""What the user asked for: the AUTOPATCH_* variables, parsed and checked."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from .. import AutopatchError
+from .problems import did_you_mean
+
+# The only modules that AUTOPATCH_CONFIG can name, and so the only ones it can cause to be imported.
+CONFIG_MODULES = {
+    "dynamo": "torch._dynamo.config",
+    "inductor": "torch._inductor.config",
+    "inductor_comms": "torch._inductor.config_comms",
+    "functorch": "torch._functorch.config",
+    "compiler": "torch.compiler.config",
+    "export": "torch._export.config",
+    "fx": "torch.fx.experimental._config",
+    "distributed": "torch.distributed.config",
+    "serialization": "torch.utils.serialization.config",
+}
+BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+STDERR = "stderr"
+
+
+class ConfigItem(NamedTuple):
+    """One `name=text` of AUTOPATCH_CONFIG. Only the key's own module knows what type the text should have."""
+
+    name: str
+    text: str
+
+
+class Options(NamedTuple):
+    """Each field but `enabled` comes from AUTOPATCH_<FIELD>."""
+
+    enabled: bool = True
+    recompile_limit: int | None = None
+    accumulated_recompile_limit: int | None = None
+    fail_on_recompile_limit_hit: bool | None = None
+    config: tuple[ConfigItem, ...] = ()
+    share: str = "main"
+    disable: tuple[str, ...] = ()
+    strict: bool = False
+    autotune_wait: float = 60.0
+    compile_threads: int | None = None
+    pins: tuple[str, ...] = ()
+    record: str | None = None
+    unpinned: str = "tune"
+    ranks: str | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    store: str | None = None
+    report: str | None = None  # STDERR or a file
+
+    @property
+    def rank_mode(self) -> str:
+        return self.ranks or ("spmd" if self.store else "off")
+
+
+current = Options()
+
+
+def variable_for(field: str) -> str:
+    return "AUTOPATCH" if field == "enabled" else f"AUTOPATCH_{field.upper()}"
+
+
+def tidy(text: str) -> str:
+    """Drop the spaces and quotes that env files and service units leave around a value."""
+    text = text.strip()
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    return text[1:-1].strip() if quoted else text
+
+
+def split_setting(name: str) -> tuple[str, str]:
+    """`dynamo.recompile_limit`, or its full name, as (config module, key)."""
+    for short, module in CONFIG_MODULES.items():
+        for prefix in (f"{module}.", f"{short}.config.", f"{short}."):
+            if name.startswith(prefix) and name != prefix:
+                return module, name.removeprefix(prefix)
+    hint = did_you_mean(name.partition(".")[0], CONFIG_MODULES)
+    raise ValueError(f"{name!r} is not MODULE.KEY with MODULE one of {', '.join(CONFIG_MODULES)}.{hint}")
+
+
+def setting_name(module: str, key: str) -> str:
+    short = next((short for short, full in CONFIG_MODULES.items() if full == module), module)
+    return f"{short}.{key}"
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in BOOLEANS:
+        raise ValueError("expected 1/0, true/false, yes/no or on/off")
+    return BOOLEANS[text.lower()]
+
+
+def _whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\+?[0-9]+(_[0-9]+)*", text) or int(text) < least:
+            raise ValueError(f"expected a whole number, {least} or more")
+        return int(text)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?", text):
+        raise ValueError("expected a number of seconds, 0 or more")
+    return float(text)
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _items(text: str, separator: str = ",") -> list[str]:
+    return [item for item in map(tidy, text.split(separator)) if item]
+
+
+def _path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))  # now, since the program may change directory
+
+
+def _store(text: str) -> str:
+    from urllib.parse import unquote, urlsplit
+
+    scheme, _, rest = text.partition("://")
+    if scheme.lower() == "file" and rest:
+        return f"file://{_path(unquote(rest))}"
+    with suppress(ValueError):
+        if scheme.lower() == "tcp" and (address := urlsplit(text)).hostname and address.port:
+            return f"tcp://{address.netloc}"
+    raise ValueError("expected file:///PATH or tcp://HOST:PORT")
+
+
+def _report(text: str) -> str | None:
+    if text.lower() in BOOLEANS:
+        return STDERR if BOOLEANS[text.lower()] else None
+    return _path(text)
+
+
+def _config(text: str) -> tuple[ConfigItem, ...]:
+    items = []
+    # A comma inside a quoted value is part of the value.
+    for item in re.findall(r"""(?:=\s*"[^"]*"|=\s*'[^']*'|[^,\n])+""", text):
+        name, equals, value = item.strip().partition("=")
+        if equals:
+            items.append(ConfigItem(setting_name(*split_setting(name.strip())), tidy(value)))
+        elif name:
+            raise ValueError(f"expected MODULE.KEY=VALUE, separated by commas, but found {name!r}")
+    return tuple(items)
+
+
+def _patch_names(known: Collection[str], text: str) -> tuple[str, ...]:
+    names = tuple(name.lower().replace("_", "-") for name in _items(text))
+    for name in names:
+        if name not in known:
+            raise ValueError(f"no patch is called {name!r}.{did_you_mean(name, known)} Patches: {', '.join(known)}")
+    return names
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "enabled": _boolean,
+    "recompile_limit": _whole_number(0),
+    "accumulated_recompile_limit": _whole_number(0),
+    "fail_on_recompile_limit_hit": _boolean,
+    "config": _config,
+    "share": _one_of("main", "all"),
+    "strict": _boolean,
+    "autotune_wait": _seconds,
+    "compile_threads": _whole_number(1),
+    "pins": lambda text: tuple(map(_path, _items(text, os.pathsep))),
+    "record": _path,
+    "unpinned": _one_of("tune", "first", "error"),
+    "ranks": lambda text: "off" if BOOLEANS.get(text.lower()) is False else _one_of("off", "spmd", "mpmd")(text),
+    "rank": _whole_number(0),
+    "world_size": _whole_number(1),
+    "store": _store,
+    "report": _report,
+}
+VARIABLES = tuple(map(variable_for, Options._fields))
+
+
+def parse(patch_names: Collection[str], environ: Mapping[str, str] = os.environ) -> Options:
+    values: dict[str, Any] = {}
+    parsers = _PARSERS | {"disable": partial(_patch_names, patch_names)}
+    for field, variable in zip(Options._fields, VARIABLES, strict=True):
+        if text := tidy(environ.get(variable, "")):
+            try:
+                values[field] = parsers[field](text)
+            except ValueError as error:
+                raise AutopatchError(f"{variable}={text!r} is not valid: {error}") from None
+        if values.get("enabled") is False:
+            return Options(enabled=False)
+    return Options(**values)
+
+
+def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """A message for each AUTOPATCH_* name that means nothing."""
+    return [
+        f"{name} is not a variable that autopatch knows.{did_you_mean(name.upper(), VARIABLES)}"
+        for name, value in environ.items()
+        if name.upper().startswith("AUTOPATCH_") and name not in VARIABLES and value.strip()
+    ]

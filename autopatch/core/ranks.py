@@ -1,0 +1,99 @@
+"""Which rank this process is."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import Any, NamedTuple
+
+from .. import AutopatchError
+from . import options
+
+
+class _Launcher(NamedTuple):
+    rank: str = ""
+    world_size: str = ""
+    ranks_on_host: str = ""
+
+
+# The innermost launcher first: mpirun's ranks inherit SLURM_PROCID from a batch script, and torchrun's from either.
+_LAUNCHERS = (
+    _Launcher("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    _Launcher("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),  # MPICH, Intel MPI, and srun --mpi=pmi2
+    _Launcher("PMIX_RANK"),  # PMIx has no variable for the size
+    _Launcher("SLURM_PROCID", "SLURM_NTASKS", "SLURM_STEP_TASKS_PER_NODE"),
+)
+
+
+def process_group() -> Any:
+    """`torch.distributed`, if its default group exists."""
+    distributed: Any = sys.modules.get("torch.distributed")
+    return distributed if hasattr(distributed, "is_initialized") and distributed.is_initialized() else None
+
+
+def rank() -> int | None:
+    if options.current.rank is not None:
+        return options.current.rank
+    if distributed := process_group():
+        return int(distributed.get_rank())
+    return launcher_rank()
+
+
+def launcher_rank() -> int | None:
+    return _number(_launcher().rank)
+
+
+def on_host() -> int:
+    """How many ranks share this host. Where no launcher says, a guess: the world, but at most eight."""
+    for launcher in _LAUNCHERS:
+        if count := re.match(r"\s*0*([1-9][0-9]*)", os.environ.get(launcher.ranks_on_host, "")):  # Slurm: "8(x4)"
+            return int(count[1])
+    group = process_group()
+    world = options.current.world_size or (group and group.get_world_size()) or _number(_launcher().world_size)
+    return min(world or 1, 8)
+
+
+# "rank,launcher's rank". It tells a rank's children, which have no process group, whose children they are.
+HANDED_DOWN = "_AUTOPATCH_CACHE_RANK"
+
+
+def own_or_parents_rank() -> int | None:
+    if options.current.rank is None and process_group() is None:
+        parents, _, parents_launcher = os.environ.get(HANDED_DOWN, "").partition(",")
+        if parents.isdecimal() and parents_launcher == str(launcher_rank()):
+            return int(parents)
+    return rank()
+
+
+def require_rank_for_mpmd() -> None:
+    """Not at import: a launcher imports torch too, and has no rank."""
+    if options.current.rank_mode == "mpmd" and own_or_parents_rank() is None:
+        raise AutopatchError(
+            "AUTOPATCH_RANKS=mpmd, but this process has no rank. Set AUTOPATCH_RANK, call init_process_group "
+            "first, or start it with torchrun, srun or mpirun."
+        )
+
+
+def check(chosen: options.Options) -> None:
+    """Raise if the rank is outside the world."""
+    name, size_name, _ = _launcher() if chosen.rank_mode != "off" else _Launcher()
+    number, size = _number(name), _number(size_name)
+    if chosen.rank is not None:
+        # A launcher's size may count something else, such as the nodes that each start several ranks.
+        name, number, size = "AUTOPATCH_RANK", chosen.rank, None
+    if chosen.world_size is not None:
+        size_name, size = "AUTOPATCH_WORLD_SIZE", chosen.world_size
+    if number is not None and size is not None and number >= size:
+        raise AutopatchError(f"{name}={number} is outside {size_name}={size}: ranks go from 0 to {size - 1}")
+
+
+def _launcher() -> _Launcher:
+    return next((launcher for launcher in _LAUNCHERS if _number(launcher.rank) is not None), _Launcher())
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() else None  # some trainers export RANK=-1 for "not distributed"

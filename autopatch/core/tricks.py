@@ -1,0 +1,38 @@
+"""Every place where we bend Python's rules, each with the reason that nothing plainer works."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any
+
+from .edits import Edits
+
+
+def add_reference(native: object) -> None:
+    """For C++ code that drops a reference it never took, or whose destructor must not run even at exit."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
+
+
+def swap_code(function: Any, donor: Any, edits: Edits) -> None:
+    """For a function that dynamo knows by identity and that modules import by name: a new one would miss both."""
+    stock, function.__code__ = function.__code__, donor.__code__
+    edits.on_undo(lambda: setattr(function, "__code__", stock))
+
+
+def add_properties(instance: Any, edits: Edits, **members: Any) -> None:
+    """For one module or config entry whose attribute upstream assigns directly: only its class can see that."""
+    stock = type(instance)
+    instance.__class__ = type(stock.__name__, (stock,), members)
+    edits.on_undo(lambda: setattr(instance, "__class__", stock))
+
+
+class PassesForContextVar:
+    """From torch 2.14 dynamo traces a setting's read and can guard only on a ContextVar, which has no subclasses."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return ContextVar

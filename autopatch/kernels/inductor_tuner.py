@@ -1,0 +1,52 @@
+"""Patch `inductor-autotune-lock`: threads that reach one of inductor's kernels together tune it once.
+
+Each step that replaces the kernel's launchers takes a turn. `run` stays as it is, so a warm launch meets none of this.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from ..core.edits import Edits, expect, expect_function
+from ..core.work import TurnPerObject
+from ..settings.threads import follow_helpers
+
+_tuning = TurnPerObject()
+_done: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+
+def apply(heuristics: Any, edits: Edits) -> None:
+    expect(heuristics, "CachingAutotuner")
+    tuner = heuristics.CachingAutotuner
+    follow_helpers(edits)
+    for name in ("precompile", "autotune_to_one_config"):
+        _once(tuner, name, edits, refines=False)
+    # Where there are two, the outer one is called at each launch of a kernel that it leaves alone.
+    descent = (
+        "_coordinate_descent_tuning" if hasattr(tuner, "_coordinate_descent_tuning") else "coordinate_descent_tuning"
+    )
+    _once(tuner, descent, edits, refines=True)
+    if hasattr(tuner, "_combo_sequential_autotune"):
+        _once(tuner, "_combo_sequential_autotune", edits, refines=True)
+
+
+def _once(tuner_class: type, name: str, edits: Edits, *, refines: bool) -> None:
+    """A step that `refines` takes a launcher and returns a better one, which `run` then makes the only one."""
+    step = expect_function(tuner_class, name, "self")
+
+    def is_done(tuner: Any) -> bool:
+        return name in _done.get(tuner, ()) and len(tuner.launchers) == 1
+
+    @edits.replacing(tuner_class, name)
+    def step_once(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_wanted_anyway = name == "precompile" and (args or kwargs)  # `run` passes none
+        if is_wanted_anyway or not is_done(self):
+            with _tuning[self].take():
+                if is_wanted_anyway or not is_done(self):
+                    result = step(self, *args, **kwargs)
+                    if refines and len(self.launchers) == 1:
+                        self.launchers = [result]  # before the next thread gets its turn
+                    _done.setdefault(self, set()).add(name)
+                    return result
+        return self.launchers[0] if refines else None

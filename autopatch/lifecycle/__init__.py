@@ -1,0 +1,1 @@
+"""Turns the patches on and off, and tells what they did."""

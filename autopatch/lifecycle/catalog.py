@@ -1,0 +1,235 @@
+"""Every patch, declared once. docs/patches.md and the tests' lists are made from this; no patch's code is loaded."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..core import versions
+
+
+class Step(NamedTuple):
+    function: str  # "module:function" under `autopatch.`; with no function, `apply`
+    modules: tuple[str, ...]  # it runs once all of these have, and gets the first
+
+
+class Patch(NamedTuple):
+    name: str
+    purpose: str
+    changes: str  # upstream's names, for the reader
+    steps: tuple[Step, ...]
+    needed: versions.Span | str = ""  # where, if not everywhere
+    requires: str | None = None
+
+
+def on(function: str, *modules: str) -> tuple[Step, ...]:
+    return (Step(function, modules),)
+
+
+CONFIG = "torch.utils._config_module"
+CONVERT_FRAME = "torch._dynamo.convert_frame"
+HEURISTICS = "torch._inductor.runtime.triton_heuristics"
+SYMBOLIC_TRACE = "torch.fx._symbolic_trace"
+FRAMES = "CatchErrorsWrapper.__call__, ConvertFrameAssert.__call__"
+HELPERS = "Thread.start, Thread._bootstrap_inner, ThreadPoolExecutor.submit"
+LAUNCHES = "Autotuner.run, warmup, prune_configs, check_disk_cache, configs_timings, __getitem__"
+
+PATCHES = (
+    Patch(
+        "own-frames",
+        "dynamo never compiles autopatch's own code",
+        "trace_rules.SKIP_DIRS",
+        on("core.own_frames", "torch._dynamo.trace_rules"),
+    ),
+    Patch(
+        "deferred-errors",
+        "errors found at import are raised later",
+        f"torch._dynamo.optimize, {LAUNCHES}",
+        on("compile.deferred_errors", "torch._dynamo") + on("kernels.tuner:wrap", "triton"),
+    ),
+    Patch(
+        "settings-store",
+        "main-thread settings reach every thread",
+        "user_override, install_config_module, ConfigModule.patch, get_hash, _get_dict, _make_closure_patcher",
+        on("settings.config_modules", CONFIG),
+        versions.SETTINGS_PER_CONTEXT,
+    ),
+    Patch(
+        "settings-threads",
+        "threads and pool tasks inherit settings",
+        HELPERS,
+        on("settings.threads:apply_for_torch", CONFIG) + on("settings.threads:apply_for_triton", "triton"),
+        "with `settings-store` or `triton-allocator`",
+    ),
+    Patch(
+        "settings-compile",
+        "one compile sees one set of values",
+        f"{FRAMES}, CatchErrorsWrapper.__init__, __deepcopy__, _compile_fx_inner",
+        on("compile.frames:for_settings", CONVERT_FRAME, CONFIG, "torch._dynamo.config")
+        + on("compile.function_limits:freeze_inductor", "torch._inductor.compile_fx", CONFIG),
+        versions.SETTINGS_PER_CONTEXT,
+        requires="settings-store",
+    ),
+    Patch(
+        "settings-env",
+        "limits come from the environment",
+        "env_value_default, install_config_module, ConfigModule.__setattr__",
+        on("settings.environment", CONFIG),
+    ),
+    Patch(
+        "keep-global-state",
+        "a compile keeps others' dtype changes",
+        f"{FRAMES}, torch._C._set_default_dtype, _set_default_tensor_type, _set_float32_matmul_precision, "
+        f"_set_cublas_allow_tf32, _set_fp32_precision_setter, _set_deterministic_algorithms, {HELPERS}",
+        on("compile.frames:for_global_state", CONVERT_FRAME),
+    ),
+    Patch(
+        "compile-once",
+        "threads that miss together compile once",
+        f"{FRAMES}, compute_cache_size, get_guard_fail_reason, CheckFunctionManager.invalidate, _set_lru_cache",
+        on("compile.frames:for_compile_once", CONVERT_FRAME, "torch._dynamo.guards"),
+    ),
+    Patch(
+        "limit-report",
+        "a recompile limit hit is explained",
+        "exceeds_recompile_limit",
+        on("compile.limit_hits", CONVERT_FRAME),
+    ),
+    Patch(
+        "fullgraph-count",
+        "threads keep off each other's frame count",
+        "set_fullgraph_compiled_frame_count",
+        on("compile.frame_count", "torch._dynamo.eval_frame"),
+        versions.SHARED_FRAME_COUNT,
+    ),
+    Patch(
+        "dynamic-option",
+        "dynamic= holds for the calling thread alone",
+        f"ConfigModule._make_closure_patcher, user_override, {HELPERS}",
+        on("settings.closure_patchers:apply_per_call", CONFIG, "torch._dynamo.eval_frame"),
+        versions.SETTINGS_PER_PROCESS,
+    ),
+    Patch(
+        "compile-metrics",
+        "a first backward can overlap other compiles",
+        f"_METRICS_CONTEXT, {HELPERS}",
+        on("compile.metrics", "torch._dynamo.utils"),
+        versions.SHARED_COMPILE_METRICS,
+    ),
+    Patch(
+        "tracing-flags",
+        "is_compiling() and its kin are per thread",
+        "is_compiling, is_exporting, is_fx_tracing, is_fx_symbolic_tracing, _compile_session_context, Tracer.trace, "
+        + HELPERS,
+        on("compile.flags:apply_to_compiler", "torch.compiler") + on("compile.tracer:for_flags", SYMBOLIC_TRACE),
+        versions.SHARED_TRACING_FLAGS,
+    ),
+    Patch(
+        "fx-turns",
+        "an FX trace does not disturb other threads",
+        f"Tracer.trace, _Patcher.patch_method, compile_lock, {HELPERS}",
+        on("compile.tracer:for_turns", SYMBOLIC_TRACE) + on("compile.fx_turns:apply_to_dynamo", CONVERT_FRAME),
+    ),
+    Patch(
+        "fx-lazy-code",
+        "threads can first call a graph together",
+        f"_LazyGraphModule._real_recompile, {HELPERS}",
+        on("compile.lazy_graphs", "torch.fx._lazy_graph_module"),
+    ),
+    Patch(
+        "fake-device-guard",
+        "a compile outlives an earlier one's thread",
+        "_ensureCUDADeviceGuardSet",
+        on("compile.device_guard", "torch._subclasses.fake_tensor"),
+        f"{versions.DEVICE_GUARD_DIES_WITH_THREAD}, CUDA builds",
+    ),
+    Patch(
+        "cudagraph-threads",
+        "reduce-overhead works on any thread",
+        f"cudagraph_trees.get_obj, CUDAGraphTreeManager.__init__, run_eager, record_function, {HELPERS}",
+        on("compile.cudagraphs", "torch._inductor.cudagraph_trees"),
+        versions.CUDA_GRAPHS_ON_ONE_THREAD,
+    ),
+    Patch(
+        "inductor-autotune-lock",
+        "inductor's autotuner is safe from threads",
+        "CachingAutotuner.precompile, autotune_to_one_config, _combo_sequential_autotune, coordinate_descent_tuning, "
+        f"_coordinate_descent_tuning, {HELPERS}",
+        on("kernels.inductor_tuner", HEURISTICS),
+    ),
+    Patch(
+        "late-compile",
+        "threads can compile after main has returned",
+        "async_compile.ThreadPoolExecutor, select_algorithm.ThreadPoolExecutor, AsyncCompile.use_process_pool",
+        on("compile.late:import_pools_in_time", "torch")
+        + on("compile.late:apply_to_async_compile", "torch._inductor.async_compile")
+        + on("compile.late:apply_to_select_algorithm", "torch._inductor.select_algorithm"),
+    ),
+    Patch(
+        "autotune-choice",
+        "pins, recording and agreement between ranks",
+        LAUNCHES,
+        on("kernels.tuner:for_choice", "triton"),
+    ),
+    Patch(
+        "autotune-lock",
+        "Triton's autotuner is safe from threads",
+        f"{LAUNCHES}, nargs, restore_copies, best_config, bench_time, serialized, {HELPERS}",
+        on("kernels.tuner:for_lock", "triton"),
+    ),
+    Patch(
+        "autotune-fast-path",
+        "a warm launch does less work than stock",
+        LAUNCHES,
+        on("kernels.tuner:for_fast_path", "triton"),
+        requires="autotune-lock",
+    ),
+    Patch(
+        "parallel-compile",
+        "a cold kernel's configs compile in parallel",
+        LAUNCHES,
+        on("kernels.tuner:for_parallel_compile", "triton"),
+    ),
+    Patch(
+        "inductor-pins",
+        "pins with no key hold under torch.compile",
+        "TritonHOPifier.call_triton_kernel",
+        on("kernels.inductor_pins", "torch._higher_order_ops.triton_kernel_wrap"),
+    ),
+    Patch(
+        "triton-allocator",
+        "set_allocator reaches other threads",
+        "set_allocator, NullAllocator.__call__, triton_heuristics.triton",
+        on("kernels.allocator", "triton") + on("kernels.allocator:apply_to_inductor", HEURISTICS, "triton"),
+        versions.ALLOCATOR_PER_CONTEXT,
+    ),
+    Patch(
+        "triton-kernel-load",
+        "no thread sees a half-loaded kernel",
+        f"CompiledKernel._init_handles, {HELPERS}",
+        on("kernels.loading", "triton"),
+    ),
+    Patch(
+        "triton-cache-io",
+        "passing cache folder errors are retried",
+        f"cache.os, FileCacheManager.put, get_file, get_group, __init__, CompiledKernel.__init__, {LAUNCHES}",
+        on("kernels.cache_io", "triton") + on("kernels.tuner:wrap", "triton"),
+    ),
+    Patch(
+        "rank-store",
+        "rank 0 serves a tcp:// store",
+        "",
+        on("kernels.rank_store", "torch.distributed"),
+        "with `AUTOPATCH_RANKS=spmd`",
+    ),
+    Patch(
+        "rank-caches",
+        "each rank has its own cache folders",
+        "TRITON_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR, cache_dir, get_triton_dir, FileCacheManager.__init__, "
+        "_update_default_pg",
+        on("kernels.rank_caches:apply_to_distributed", "torch.distributed")
+        + on("kernels.rank_caches:apply_to_inductor", "torch._inductor.runtime.cache_dir_utils")
+        + on("kernels.cache_io:for_rank_caches", "triton"),
+        "with `AUTOPATCH_RANKS=mpmd`",
+    ),
+)
+NAMES = tuple(patch.name for patch in PATCHES)

@@ -1,0 +1,117 @@
+"""Applies each patch once its targets are imported, and knows what state it is in."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Literal, NamedTuple
+
+from ..core import edits, journal, problems, versions
+from ..core.edits import Declined, Edits, NotNeeded, Untested
+from ..core.locks import ForkSafeLock
+from .catalog import PATCHES, Patch, Step
+
+State = Literal["applied", "not needed", "waiting", "disabled", "declined", "bypassed"]
+
+
+class PatchStatus(NamedTuple):
+    name: str
+    state: State
+    reason: str
+
+
+class _Progress:
+    def __init__(self, patch: Patch) -> None:
+        self.patch = patch
+        self.edits = Edits(patch.name)
+        self.awaited = list(patch.steps)
+        self.state: State = "waiting"
+        self.reason = ""
+
+    def stop(self, state: State, reason: str) -> None:
+        """End the patch whole, and with it those that build on it."""
+        for other in _progress.values():
+            if other.patch.requires == self.patch.name and other.state != "disabled":
+                other.stop(state, f"needs {self.patch.name}, which is {state}")
+        self.edits.undo()
+        self.awaited, self.state, self.reason = [], state, reason
+        if state == "declined":
+            journal.declined[self.patch.name] = reason
+
+    def status(self) -> PatchStatus:
+        if how := edits.bypassed.get(self.patch.name):
+            return PatchStatus(self.patch.name, "bypassed", how)
+        reason = f"{self.awaited[0].modules[0]} is not imported yet" if self.state == "waiting" else self.reason
+        return PatchStatus(self.patch.name, self.state, reason)
+
+
+_progress: dict[str, _Progress] = {}
+_have_run: dict[str, ModuleType] = {}  # Python marks these as finished only after our loader has returned
+_lock = ForkSafeLock()  # no step imports any of torch or Triton, so its holder waits for no import that wants it
+
+
+def start(disabled: tuple[str, ...]) -> None:
+    with _lock:
+        _progress.update((patch.name, _Progress(patch)) for patch in PATCHES)
+        for name in disabled:
+            _progress[name].stop("disabled", "named in AUTOPATCH_DISABLE")
+
+
+def stop() -> None:
+    with _lock:
+        for progress in reversed(_progress.values()):
+            progress.awaited = []
+            progress.edits.undo()
+        _progress.clear()
+        journal.declined.clear()
+
+
+def statuses() -> list[PatchStatus]:
+    advance()  # an import that was under way at install() has not told us of its end
+    with _lock:
+        return [progress.status() for progress in _progress.values()]
+
+
+def advance(has_run: ModuleType | None = None) -> None:
+    """Take each step whose modules have all run to their end."""
+    if has_run is not None:
+        _have_run[has_run.__name__] = has_run
+    for progress in list(_progress.values()):
+        for step in list(progress.awaited):
+            library = step.modules[0].partition(".")[0]
+            if versions.is_too_old("torch"):
+                _attempt(progress, step, "torch")
+            elif all(map(_has_run, (library, *step.modules))):
+                _attempt(progress, step, library)
+
+
+def _has_run(name: str) -> bool:
+    if (module := sys.modules.get(name)) is None:
+        return False
+    return _have_run.get(name) is module or not getattr(getattr(module, "__spec__", None), "_initializing", False)
+
+
+def _attempt(progress: _Progress, step: Step, library: str) -> None:
+    name, (module, _, function) = progress.patch.name, step.function.partition(":")
+    try:
+        if versions.is_too_old(library):
+            versions.TESTED[library].or_untested()
+        apply = getattr(import_module(f"autopatch.{module}"), function or "apply")  # outside the lock, as it may wait
+        with _lock:
+            if step in progress.awaited:
+                try:
+                    apply(sys.modules[step.modules[0]], progress.edits)
+                    progress.state, progress.reason = "applied", progress.patch.purpose
+                except NotNeeded as why:
+                    if progress.state == "waiting":
+                        progress.state, progress.reason = "not needed", str(why)
+                progress.awaited.remove(step)
+    except Exception as error:  # anything that escapes would leave torch unimportable
+        reason = str(error) if isinstance(error, Declined) else f"{type(error).__name__}: {error}"
+        with _lock:
+            if step not in progress.awaited:
+                return
+            progress.stop("declined", reason)
+        if not isinstance(error, Untested):
+            problems.suspect_later(f"patch {name} declined: {reason}. To accept that, set AUTOPATCH_DISABLE={name}")

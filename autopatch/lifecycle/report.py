@@ -1,0 +1,130 @@
+"""`autopatch.report()`: what happened in this process, as JSON-ready data."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import TypedDict
+
+from .. import __version__
+from ..choice import pins
+from ..core import journal, ranks
+from ..core.journal import LimitHit, Scalar
+from ..settings.explain import changed_settings
+from . import registry
+
+
+class PatchReport(TypedDict):
+    name: str
+    state: str
+    reason: str
+
+
+class SettingReport(TypedDict):
+    name: str
+    value: Scalar
+    rule: str
+    origin: str
+
+
+class FunctionReport(TypedDict):
+    function: str
+    compiles: int
+    duplicates_avoided: int
+    limit_hits: int
+
+
+class KernelReport(TypedDict):
+    """Each count is a number of keys."""
+
+    kernel: str
+    tuned: int
+    pinned: int
+    adopted: int
+    first: int
+    tuning_seconds: float
+
+
+class Report(TypedDict):
+    version: str
+    pid: int
+    rank: int | None
+    patches: list[PatchReport]
+    settings: list[SettingReport]
+    functions: list[FunctionReport]
+    limit_hits: list[LimitHit]
+    kernels: list[KernelReport]
+    unmatched_pins: list[str]
+
+
+def build(patches: list[registry.PatchStatus]) -> Report:
+    with journal.lock:
+        functions = [_function(name, counts) for name, counts in journal.functions.items()]
+        kernels = [_kernel(name, counts) for name, counts in journal.kernels.items()]
+    return Report(
+        version=__version__,
+        pid=os.getpid(),
+        rank=ranks.rank(),
+        patches=[PatchReport(name=name, state=state, reason=reason) for name, state, reason in patches],
+        settings=_settings(),
+        functions=functions,
+        limit_hits=[hit.copy() for hit in list(journal.limit_hits.values())],
+        kernels=kernels,
+        unmatched_pins=[str(pin) for pin in pins.unmatched()],
+    )
+
+
+def _settings() -> list[SettingReport]:
+    seen = [
+        SettingReport(name=found.name, value=journal.scalar(found.value), rule=found.rule, origin=found.origin)
+        for found in changed_settings()
+    ]
+    listed = {(setting["name"], setting["origin"]) for setting in seen}
+    elsewhere = [
+        SettingReport(name=made.name, value=made.value, rule="other thread", origin=made.origin)
+        for made in journal.private_assignments()
+        if (made.name, made.origin) not in listed
+    ]
+    return sorted(seen + elsewhere, key=lambda setting: setting["name"])
+
+
+def _function(name: str, counts: Counter[str]) -> FunctionReport:
+    return FunctionReport(
+        function=name,
+        compiles=counts["compiles"],
+        duplicates_avoided=counts["duplicates_avoided"],
+        limit_hits=counts["limit_hits"],
+    )
+
+
+def _kernel(name: str, counts: Counter[str]) -> KernelReport:
+    return KernelReport(
+        kernel=name,
+        tuned=counts["tuned"],
+        pinned=counts["pinned"],
+        adopted=counts["adopted"],
+        first=counts["first"],
+        tuning_seconds=round(float(counts["tuning_seconds"]), 6),
+    )
+
+
+def summary(report: Report) -> str:
+    states = Counter(patch["state"] for patch in report["patches"])
+    rank = "" if report["rank"] is None else f", rank {report['rank']}"
+    lines = [
+        "patches: " + ", ".join(f"{count} {state}" for state, count in states.items()),
+        *("{state}: {name}: {reason}".format(**p) for p in report["patches"] if p["state"] in ("declined", "bypassed")),
+        *("setting: {name} = {value!r} ({rule}: {origin})".format(**setting) for setting in report["settings"]),
+        *(
+            "function: {function}: {compiles} compiles, {duplicates_avoided} duplicates avoided".format(**function)
+            for function in report["functions"]
+        ),
+        *("limit hit: {function}: {limit} = {value}, {source}".format(**hit) for hit in report["limit_hits"]),
+        *(
+            "kernel: {kernel}: {tuned} tuned in {tuning_seconds:.2f} s, {pinned} pinned, {adopted} adopted, "
+            "{first} took the first config".format(**kernel)
+            for kernel in report["kernels"]
+        ),
+        *(f"pin never matched: {pin}" for pin in report["unmatched_pins"]),
+    ]
+    return "\n  ".join([f"autopatch report (pid {report['pid']}{rank})", *lines])

@@ -1,1 +1,0 @@
-"""Autotune pins: the file format, the lookup and recording. Imports neither torch nor Triton."""

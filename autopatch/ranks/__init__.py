@@ -1,1 +1,0 @@
-"""Many processes: who am I, whose winner counts, whose cache folder is whose."""

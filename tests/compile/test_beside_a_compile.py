@@ -1,0 +1,308 @@
+"""One thread's compile or trace does not break another."""
+
+import inspect
+import multiprocessing.pool
+import os
+import pickle
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from functorch.compile import nop
+from support import LONG, Pause, Task, call, messages, on_thread, wait_until
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch_support import AT_COMPILE_LOCK, AT_TURN_LOCK, TORCH, Backend, new_function
+
+from autopatch.compile import fx_turns
+
+AT_TURN = "fx_turns.py:_wait"
+X = torch.ones(1)
+
+
+def result_once_gone(task):
+    """C++ thread-locals are destroyed after `join` has returned."""
+    result = task.result()
+    wait_until(lambda: not Path(f"/proc/self/task/{task.thread.native_id}").exists())
+    return result
+
+
+def in_symbolic_trace(pause):
+    return torch.fx.symbolic_trace(lambda x: pause(x) + 1)
+
+
+def in_make_fx(pause):
+    return make_fx(lambda x: pause(x) + 1)(X)
+
+
+def in_aot_trace(pause):
+    @torch._dynamo.allow_in_graph
+    def step(x):
+        return (pause(x) if get_proxy_mode() is not None else x) + 1
+
+    return torch.compile(lambda x: step(x), backend="aot_eager")(X)
+
+
+def in_backend(pause):
+    return torch.compile(new_function(), backend=Backend(pause))(X)
+
+
+def in_lazy_backward_compile(pause):
+    backend = aot_autograd(
+        fw_compiler=nop, bw_compiler=lambda graph, inputs: (in_make_fx(pause), nop(graph, inputs))[1]
+    )
+    torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(1, requires_grad=True)).backward()
+
+
+def in_export(pause):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return pause(x) + 1
+
+    return torch.export.export(Model(), (X,), strict=False)
+
+
+def flags():
+    return torch.compiler.is_compiling(), torch.compiler.is_exporting(), torch.fx._symbolic_trace.is_fx_tracing()
+
+
+@pytest.mark.parametrize(
+    "activity", [in_symbolic_trace, in_make_fx, in_aot_trace, in_backend, in_lazy_backward_compile, in_export]
+)
+def test_warm_calls_and_eager_modules_work_beside(activity):
+    linear, backend, pause = torch.nn.Linear(1, 1), Backend(), Pause()
+    warm = torch.compile(linear, backend=backend)
+    expected = warm(X)
+    busy = Task(activity, pause)
+    with pause:
+        assert on_thread(lambda: (linear(X), flags())) == (expected, (False, False, False))
+        waited = not (caller := Task(warm, X).run_until(AT_TURN)).done()
+    busy.result()
+    assert (caller.result(), waited) == (expected, activity is in_export and TORCH >= (2, 16))  # see docs/limits.md
+    assert (len(backend.graphs), len(backend.runs), flags()) == (1, 2, (False, False, False))
+
+
+@pytest.mark.harmless
+def test_the_working_thread_still_sees_its_own_flags():
+    seen = []
+    for activity in (in_symbolic_trace, in_export):
+        on_thread(activity, lambda x: seen.append(flags()) or x)
+    assert (seen[0][2], seen[1][:2]) == (True, (True, True))
+    assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager", fullgraph=True)(X) == 2
+
+
+def scripted(x):
+    return x + 1 if torch.compiler.is_compiling() else x
+
+
+@pytest.mark.harmless
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
+def test_the_flag_readers_can_be_pickled_and_scripted():
+    assert pickle.loads(pickle.dumps(torch.compiler.is_compiling)) is torch.compiler.is_compiling
+    assert torch.jit.script(scripted)(X) == 1
+
+
+@pytest.mark.parametrize("second", [in_symbolic_trace, in_make_fx])
+def test_overlapping_traces_leave_nothing_patched(second):
+    stock, pauses = torch.nn.Module.__call__, (Pause(), Pause())
+    early = Task(in_make_fx, pauses[0])
+    with pauses[0]:
+        late = Task(second, pauses[1]).run_until(AT_TURN, "support.py:__call__")
+    assert early.result()(X) == 2
+    with pauses[1]:
+        pass
+    assert (late.result()(X), torch.nn.Module.__call__) == (2, stock)
+
+
+def test_a_cold_compile_beside_a_trace():
+    stock, pause = torch.nn.Module.__call__, Pause()
+    trace = Task(in_symbolic_trace, pause)
+    with pause:
+        cold = Task(torch.compile(torch.nn.ReLU(), backend="aot_eager"), X).run_until(AT_TURN)
+    assert (cold.result(), trace.result()(X), torch.nn.Module.__call__) == (1, 2, stock)
+
+
+def test_a_trace_that_compiles_against_a_compile_that_traces():
+    pause = Pause()
+    trace = Task(make_fx(lambda x: torch.cond(pause(x).sum() > 0, torch.sin, torch.cos, (x,))), X)
+    with pause:
+        other = Task(torch.compile(new_function(), backend="aot_eager"), X).run_until(AT_TURN, *AT_COMPILE_LOCK)
+    assert (trace.result()(X), other.result()) == (X.sin(), 2)
+
+
+def test_a_helper_that_we_do_not_know_of_waits_only_once(caplog):
+    helper = multiprocessing.pool.ThreadPool(1)
+    for fx_turns.PATIENCE in (0.05, 10_000):
+        backend = Backend(lambda: helper.apply_async(in_make_fx, [lambda x: x]).get(LONG))
+        assert torch.compile(new_function(), backend=backend)(X) == 2
+    assert ["AUTOPATCH_DISABLE=fx-turns" in message for message in messages(caplog)] == [True]
+
+
+def test_the_helpers_of_a_compile_take_turns_among_themselves():
+    def backend_work():
+        first = Task(in_make_fx, pause := Pause())
+        with pause:
+            waited = not (second := Task(in_make_fx, lambda x: x).run_until(AT_TURN)).done()
+        return waited, first.result()(X), second.result()(X)
+
+    torch.compile(new_function(), backend=(backend := Backend(backend_work)))(X)
+    assert backend.seen == [(True, 2, 2)]
+
+
+def test_a_thread_or_pool_worker_belongs_to_a_trace_only_until_it_ends():
+    def start_helpers(x):
+        helpers.extend([Task(lambda: (pause(), flags())[1]), pool.submit(flags).result()])
+        return x
+
+    helpers, pause, other, pool = [], Pause(), Pause(), ThreadPoolExecutor(1)
+    in_symbolic_trace(start_helpers)
+    later = Task(in_symbolic_trace, other)
+    with other:
+        with pause:
+            pass
+        assert (helpers[0].result(), pool.submit(flags).result()) == ((False, False, False),) * 2
+    assert later.result()(X) == 2
+
+
+def test_a_traceback_of_a_compile_names_only_files_that_exist():
+    torch.compile(new_function(), backend=(backend := Backend(traceback.extract_stack)))(X)
+    ours = {frame.filename for frame in backend.seen[0] if "/autopatch/" in frame.filename}
+    assert ours and all(map(os.path.exists, ours))
+
+
+def test_threads_that_first_call_a_graph_together_generate_its_code_in_turn():
+    def watch(body):
+        entered.append(None)
+        return pause(body)
+
+    entered, pause, graph = [], Pause(), in_symbolic_trace(lambda x: x).graph
+    graph.on_generate_code(lambda _: watch)
+    lazy = torch.fx._lazy_graph_module._LazyGraphModule({}, graph)
+    calls = [Task(lazy, X)]
+    with pause:
+        calls.append(Task(lazy, X).run_until(*AT_TURN_LOCK))
+        assert len(entered) == 1
+    assert [call.result() for call in calls] == [2, 2]
+
+
+@pytest.mark.skipif(not (2, 12) <= TORCH <= (2, 14), reason="upstream is right here")
+def test_warm_fullgraph_calls_do_not_spoil_each_others_frame_count():
+    def call_stopping_at(source, occurrence):
+        lines, first = inspect.getsourcelines(torch._dynamo.eval_frame._TorchDynamoContext.__call__)
+        stop, pause = [number for number, line in enumerate(lines, first) if source in line][occurrence], Pause()
+
+        def trace(frame, event, _):
+            if frame.f_code.co_name == "compile_wrapper":
+                return pause(trace) if (event, frame.f_lineno) == ("line", stop) else trace
+
+        task = Task(lambda: (sys.settrace(trace), function(X))[1])
+        wait_until(lambda: pause.reached.is_set() or task.done())
+        return lambda: (pause.released.set(), task.result())[1]
+
+    function = torch.compile(new_function(), backend="eager", fullgraph=True)
+    function(X)
+    finish_first = call_stopping_at("set_fullgraph_compiled_frame_count(-1)", 1)
+    finish_second = call_stopping_at("set_fullgraph_compiled_frame_count(-1)", 0)
+    assert finish_first() == 2
+    finish_third = call_stopping_at("is_fx_symbolic_tracing()", 0)
+    assert (finish_second(), finish_third()) == (2, 2)
+    if TORCH > (2, 12):  # the check itself still works
+        with pytest.raises(RuntimeError, match="found no compiled frames"), torch._dynamo.config.patch(disable=True):
+            torch.compile(new_function(), backend="eager", fullgraph=True)(X)
+
+
+STATES = {
+    "dtype": (torch.set_default_dtype, torch.get_default_dtype, torch.bfloat16, torch.float32),
+    "precision": (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision, "medium", "highest"),
+    "deterministic": (torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled, False, True),
+}
+
+
+@pytest.mark.parametrize("state", STATES)
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_compile_keeps_what_another_thread_set_meanwhile(state, fails):
+    (write, read, before, during), pause = STATES[state], Pause()
+    write(before)
+    compiling = Task(torch.compile(new_function(), backend=Backend(lambda: 1 / pause(not fails))), X)
+    with pause:
+        write(during)
+    assert (compiling.exception(LONG) is not None, read()) == (fails, during)
+
+
+def test_a_compile_is_tried_again_if_the_dtype_changes_just_as_it_ends():
+    def restore_then_race(dtype):
+        restore(dtype)
+        if backend.graphs and not raced:
+            raced.append(pool.apply(restore, [torch.float64]))
+
+    backend, raced, restore, pool = Backend(), [], torch.set_default_dtype, multiprocessing.pool.ThreadPool(1)
+    torch.set_default_dtype = restore_then_race
+    assert torch.compile(new_function(), backend=backend)(X) == 2
+    assert (len(backend.graphs), torch.get_default_dtype()) == (2, torch.float64)
+
+
+@pytest.mark.harmless
+def test_a_compile_still_undoes_its_own_changes():
+    torch.compile(new_function(), backend=Backend(lambda: torch.set_default_dtype(torch.float64)))(X)
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.harmless
+def test_compiled_code_can_still_set_the_deterministic_flag():
+    def function(x):
+        torch.use_deterministic_algorithms(True)
+        return x + 1
+
+    assert torch.compile(function, backend="eager")(X) == 2
+    assert torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.skipif(TORCH > (2, 12), reason="upstream is right here")
+def test_a_new_thread_gets_cuda_graph_state_of_its_own():
+    from torch._inductor.cudagraph_trees import get_container
+
+    assert on_thread(get_container, 0) is not get_container(0)
+
+
+@pytest.mark.fresh
+@pytest.mark.skipif(TORCH > (2, 12), reason="upstream is right here")
+@pytest.mark.parametrize("name", ["tree_manager_containers", "tree_manager_locks"])
+def test_a_thread_that_ends_releases_its_cuda_graph_state_exactly_once(name):
+    def state():
+        from torch._inductor import cudagraph_trees
+
+        return [cudagraph_trees.get_obj(cudagraph_trees.local, name)] * 5  # so that a wrong release frees nothing
+
+    assert "torch._inductor.cudagraph_trees" not in sys.modules
+    unshared = [{}] * 5
+    for thread in ("the one that imports", "a later one"):
+        held = result_once_gone(Task(state))
+        assert sys.getrefcount(held[0]) == sys.getrefcount(unshared[0]), thread
+
+
+@pytest.mark.fresh
+@pytest.mark.skipif(TORCH not in [(2, 10), (2, 11)] or not torch.version.cuda, reason="upstream is right here")
+def test_threads_compile_after_the_first_one_that_compiled_has_ended():
+    for _ in range(3):
+        assert result_once_gone(Task(torch.compile(new_function(), backend="eager"), X)) == 2
+    with torch._subclasses.FakeTensorMode():  # what the stand-in guard is for
+        assert torch.ones(2, device="cuda")[0].is_cuda
+
+
+def compile_once_main_has_returned():
+    def serve():
+        threading.main_thread().join()
+        print(torch.compile(lambda x: x * 3 + 1)(X).item())
+
+    threading.Thread(target=serve).start()
+
+
+@pytest.mark.slow
+def test_a_thread_compiles_after_the_main_script_has_returned():
+    child = call(compile_once_main_has_returned, TORCHINDUCTOR_COMPILE_THREADS=2)
+    assert child.stdout == "4.0\n", child.stderr

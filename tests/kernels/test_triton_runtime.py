@@ -1,0 +1,192 @@
+"""Triton's allocator, kernel loading and cache folder."""
+
+import builtins
+import contextvars
+import errno
+import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sample_kernels
+import torch
+import triton
+from support import Pause, Task, on_thread
+from torch_support import AT_TURN_LOCK, TRITON, fake_gpu
+from triton.runtime import _allocation
+
+per_context_allocator = pytest.mark.skipif(TRITON < (3, 5), reason="the allocator is process-wide in Triton 3.4")
+
+
+def use(name):
+    triton.set_allocator(lambda size, alignment, stream: name)
+
+
+def allocate():
+    """As Triton's launcher does."""
+    return _allocation._allocator.get()(64, 16, None)
+
+
+@per_context_allocator
+def test_the_main_threads_allocator_reaches_every_context():
+    pool = ThreadPoolExecutor(1)
+    with pytest.raises(RuntimeError, match="no allocator was set"):
+        pool.submit(allocate).result()
+    for name in ("first", "second"):
+        use(name)
+        assert {allocate(), pool.submit(allocate).result(), contextvars.Context().run(allocate)} == {name}
+    assert type(_allocation._allocator) is contextvars.ContextVar
+
+
+@per_context_allocator
+def test_a_workers_allocator_reaches_only_what_it_starts():
+    use("main")
+    pool = ThreadPoolExecutor(1)
+    seen = on_thread(lambda: (use("worker"), allocate(), on_thread(allocate), pool.submit(allocate).result())[1:])
+    assert (seen, allocate(), pool.submit(allocate).result()) == (("worker",) * 3, "main", "main")
+
+
+@per_context_allocator
+def test_save_set_and_restore_does_not_hide_a_later_allocator():
+    def borrow():
+        saved = _allocation._allocator.get()
+        use("borrowed")
+        triton.set_allocator(saved)
+
+    use("first")
+    pool = ThreadPoolExecutor(1)
+    pool.submit(borrow).result()
+    borrow()
+    assert (allocate(), pool.submit(allocate).result()) == ("first", "first")
+    use("second")
+    assert pool.submit(allocate).result() == "second"
+
+
+@per_context_allocator
+def test_an_allocator_may_call_the_one_that_it_replaced():
+    use("inner")
+    inner = _allocation._allocator.get()
+    triton.set_allocator(lambda *request: f"outer {inner(*request)}")
+    assert (allocate(), on_thread(allocate)) == ("outer inner",) * 2
+
+
+@pytest.mark.harmless
+def test_a_worker_that_sets_one_allocator_again_and_again_keeps_it():
+    mine, pool = (lambda *request: "mine"), ThreadPoolExecutor(1)
+    for _ in range(3):
+        triton.set_allocator(mine)
+        pool.submit(triton.set_allocator, mine).result()
+        use("main")
+        assert TRITON < (3, 5) or pool.submit(allocate).result() == "mine"
+
+
+@per_context_allocator
+def test_inductors_allocator_holds_in_its_context_until_a_newer_one_comes():
+    def launch_as_inductor():
+        torch._inductor.runtime.triton_heuristics.triton.set_allocator(lambda *request: "inductor")
+        return allocate()
+
+    pool = ThreadPoolExecutor(1)
+    use("first")
+    assert (pool.submit(launch_as_inductor).result(), allocate(), launch_as_inductor()) == (
+        "inductor",
+        "first",
+        "inductor",
+    )
+    use("second")
+    assert (pool.submit(allocate).result(), allocate()) == ("second", "second")
+
+
+def launch():
+    sample_kernels.write_block_size[(1,)](torch.zeros(1), 1, 16)
+
+
+def test_no_thread_sees_a_half_loaded_kernel():
+    pause = Pause()
+    events = fake_gpu(on_load=pause)
+    first = Task(launch)
+    with pause:
+        second = Task(launch).run_until(*AT_TURN_LOCK)
+    first.result(), second.result()
+    gc.collect()
+    assert events == [("load", 77), ("launch", 77), ("launch", 77)]
+
+
+def test_a_kernel_gets_its_function_before_its_launcher():
+    def note(kernel, name, value):
+        object.__setattr__(kernel, name, value)
+        if kernel is loading and name in ("run", "_run"):
+            functions.append(kernel.function)
+
+    fake_gpu()
+    loading, functions = sample_kernels.write_block_size.warmup(torch.zeros(1), 1, 16, grid=(1,)), []
+    type(loading).__setattr__ = note
+    loading._init_handles()
+    assert functions == [77]
+
+
+@pytest.mark.harmless
+def test_a_backend_that_gives_no_module_can_launch():
+    events = fake_gpu()
+    triton.runtime.driver.active.utils.load_binary = lambda *args: (None, 78, None, None, 1024)
+    launch(), launch()
+    assert events == [("launch", 78)] * 2
+
+
+@pytest.mark.harmless
+def test_a_kernel_that_does_not_fit_fails_every_time():
+    fake_gpu()
+    triton.runtime.driver.active.utils.get_device_properties = lambda device: {"max_shared_mem": -1}
+    for _ in range(2):
+        with pytest.raises(triton.OutOfResources):
+            launch()
+
+
+def inject(owner, name, code, times, ending):
+    """Make a function fail for so many paths in the cache folder. Returns those paths."""
+    real, failed = getattr(owner, name), []
+
+    def failing(path, *args, **kwargs):
+        if str(path).startswith(os.environ["TRITON_CACHE_DIR"]) and str(path).endswith(ending) and len(failed) < times:
+            failed.append(path)
+            raise OSError(code, os.strerror(code))
+        return real(path, *args, **kwargs)
+
+    setattr(owner, name, failing)
+    return failed
+
+
+@pytest.mark.parametrize("code", [errno.EBUSY, errno.ESTALE, errno.ENOTEMPTY])
+def test_a_failed_clean_up_does_not_fail_a_write(code, tmp_path):
+    os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
+    events, failed = fake_gpu(), inject(os, "rmdir", code, 1000, "")
+    launch()
+    assert failed
+    assert events[-1] == ("launch", 77)
+
+
+@pytest.mark.parametrize("code", [errno.EBUSY, errno.ESTALE])
+@pytest.mark.parametrize(
+    ("owner", "name", "ending"),
+    [(builtins, "open", ".json"), (type(triton.compiler.compiler.Path()), "open", ".cubin"), (os, "replace", ".ptx")],
+    ids=["group", "binary", "rename"],
+)
+def test_a_passing_error_is_retried(owner, name, ending, code, tmp_path):
+    os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
+    events = fake_gpu()
+    if name == "open":  # fill the folder, so that the next launch reads from it
+        launch()
+        sample_kernels.write_block_size.device_caches.clear()
+    failed = inject(owner, name, code, 2, ending)
+    launch()
+    assert (len(failed), events[-1]) == (2, ("launch", 77))
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize(("code", "times"), [(errno.ENOSPC, 1), (errno.EACCES, 1), (errno.ESTALE, 1000)])
+def test_real_errors_surface(code, times, tmp_path):
+    os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
+    fake_gpu()
+    inject(os, "replace", code, times, "")
+    with pytest.raises(OSError, match=os.strerror(code)):
+        launch()

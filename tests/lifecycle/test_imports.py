@@ -1,0 +1,97 @@
+"""No hook of ours waits for an import, and no patch sees a half-run module."""
+
+import faulthandler
+import itertools
+import sys
+import threading
+from importlib import import_module
+
+import pytest
+from support import LONG, Pause, Task, call, fork, python, states
+
+import autopatch
+from autopatch.lifecycle import registry
+from autopatch.lifecycle.catalog import PATCHES
+
+WATCHED = sorted({name for patch in PATCHES for step in patch.steps for name in step.modules})
+BODY = "__import__('test_imports').body(__name__)\nhas_run = True\n"
+pauses = {}
+
+
+def body(name):
+    pauses.get(name, int)()
+
+
+def import_together(first, second):
+    """`second` is imported while `first` has half run. The steps only note what they are given."""
+    seen, pauses[first] = set(), Pause()
+
+    def attempt(progress, step, library):
+        seen.update((name, hasattr(sys.modules[name], "has_run")) for name in (library, *step.modules))
+
+    registry._attempt = attempt
+    faulthandler.dump_traceback_later(LONG, exit=True)
+    early = Task(import_module, first)
+    with pauses[first]:
+        late = Task(import_module, second).run_until("<frozen importlib._bootstrap>:acquire")
+        Task(import_module, "colorsys").result()  # any other import goes on
+    early.result(), late.result()
+    assert all(has_run for _, has_run in seen), (first, second, seen)
+    ready = {
+        name
+        for patch in PATCHES
+        for step in patch.steps
+        if set(step.modules) <= set(sys.modules)
+        for name in step.modules
+    }
+    assert ready <= {name for name, _ in seen}, (first, second)
+
+
+def every_pair():
+    import_module("autopatch.lifecycle.switch")
+    for pair in itertools.permutations(WATCHED, 2):
+        fork(import_together, *pair)()
+
+
+def test_every_watched_module_against_every_other(tmp_path):
+    for name in WATCHED:
+        for parts in (name.split(".")[: end + 1] for end in range(name.count(".") + 1)):
+            tmp_path.joinpath(*parts).mkdir(exist_ok=True)
+            tmp_path.joinpath(*parts, "__init__.py").write_text(BODY)
+    call(every_pair, cwd=tmp_path)
+
+
+def install_during_an_import():
+    pauses["triton"] = Pause()
+    task = Task(import_module, "triton")
+    with pauses["triton"]:
+        autopatch.install()
+        assert states()["autotune-lock"] == "waiting"
+    task.result()
+    assert states()["autotune-lock"] == "declined"  # by the empty package, now that it has run
+
+
+def test_install_by_hand_while_another_thread_imports(tmp_path):
+    (tmp_path / "triton.py").write_text(BODY)
+    code = "import autopatch, test_imports; autopatch.uninstall(); test_imports.install_during_an_import()"
+    assert "declined" in python(code, cwd=tmp_path).stderr
+
+
+def race(first, second):
+    def import_once_the_first_has_begun():
+        while first not in sys.modules:
+            threading.Event().wait(0.001)
+        import_module(second)
+
+    faulthandler.dump_traceback_later(4 * LONG, exit=True)
+    task = Task(import_once_the_first_has_begun)
+    import_module(first)
+    task.result(4 * LONG)
+    assert "declined" not in states().values()
+    assert states()["autotune-lock" if "triton" in (first, second) else "compile-once"] == "applied"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pair", [("torch", "triton"), ("triton", "torch"), ("torch._dynamo", "torch._dynamo.utils")])
+def test_real_imports_from_two_threads(pair):
+    call(race, dict(zip(("first", "second"), pair, strict=True)))

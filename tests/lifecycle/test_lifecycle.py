@@ -1,0 +1,101 @@
+"""install, uninstall and status."""
+
+import contextvars
+import sys
+import threading
+
+import pytest
+import torch
+import triton
+from support import on_thread, python, restart, states
+from torch._dynamo import config
+from torch_support import everything_patchable, new_function, per_context, tuned
+
+import autopatch
+from autopatch.lifecycle.catalog import PATCHES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("imports", ["torch", "triton", "torch._dynamo, triton", "triton, torch._dynamo"])
+def test_any_import_order_is_quiet_and_loads_no_more_than_stock(imports):
+    code = f"""
+        import {imports}, sys, autopatch
+        print([name in sys.modules for name in ("torch", "torch._dynamo", "triton")])
+        print({{patch.name: patch.state for patch in autopatch.status()}})
+    """
+    child = python(code, "-W", "error::ImportWarning")
+    loaded, found = map(eval, child.stdout.splitlines())
+    assert ("autopatch" in child.stderr, "declined" in found.values()) == (False, False)
+    assert loaded == ["torch" in imports, "dynamo" in imports, "triton" in imports]
+    assert found["autotune-lock"] == ("applied" if loaded[2] else "waiting")
+    assert found["compile-once"] == ("applied" if loaded[1] else "waiting")
+
+
+def test_torch_compiles_where_triton_is_not_installed():
+    code = """
+        import sys
+        sys.modules["triton"] = None
+        import torch, autopatch
+        print(torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)).item())
+        print({patch.name: patch.state for patch in autopatch.status()}["autotune-lock"])
+    """
+    child = python(code, AUTOPATCH_STRICT=1)
+    assert child.stdout == "2.0\nwaiting\n"
+
+
+def test_every_patch_applies_or_is_not_needed_and_says_why():
+    assert set(states().values()) == {"applied", "not needed"}
+    assert all(patch.reason for patch in autopatch.status())
+
+
+@per_context
+def test_install_by_hand_after_torch_was_configured():
+    code = """
+        import site, sys
+        sys.path += site.getsitepackages() + sys.argv[1:]
+        import torch._dynamo.config as config, autopatch
+        from concurrent.futures import ThreadPoolExecutor
+        (pool := ThreadPoolExecutor(1)).submit(int).result()
+        config.recompile_limit = 84
+        print(pool.submit(lambda: config.recompile_limit).result())
+        autopatch.install()
+        autopatch.install()
+        print(pool.submit(lambda: config.recompile_limit).result())
+    """
+    assert python(code, "-S", PYTHONPATH=":".join(sys.path)).stdout == "8\n84\n"
+
+
+def test_uninstall_undoes_every_change():
+    autopatch.uninstall()
+    before, code = everything_patchable(), torch.compiler.is_compiling.__code__
+    autopatch.install()
+    assert (id(threading.Thread), "start") in before
+    assert any(value is not before.get(key) for key, value in everything_patchable().items() if key[1] == "run")
+    autopatch.uninstall()
+    after = everything_patchable()
+    skip_list = "SKIP_DIRS_RE"  # dynamo keeps skipping our files: another library may still hold a wrapper
+    changed = {key[1] for key in before.keys() | after.keys() if before.get(key) is not after.get(key)}
+    assert changed <= {skip_list}
+    assert torch.compiler.is_compiling.__code__ is code
+    assert set(states().values()) == {"disabled"}
+
+
+@per_context
+def test_after_uninstall_the_caller_keeps_its_settings_and_all_still_works():
+    config.recompile_limit, kernel = 84, tuned()
+    function = torch.compile(new_function(), backend="eager", dynamic=False)
+    assert (on_thread(lambda: config.recompile_limit), kernel.run(None, 1), function(torch.ones(1))) == (84, 32, 2)
+    autopatch.uninstall()
+    assert (config.recompile_limit, contextvars.Context().run(lambda: config.recompile_limit)) == (84, 8)
+    assert (kernel.run(None, 1), kernel.run(None, 2), function(torch.ones(2)).tolist()) == (32, 32, [2, 2])
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_each_patch_can_be_left_out(patch):
+    restart(AUTOPATCH_DISABLE=patch.name, AUTOPATCH_STRICT=1)
+    dependants = {other.name for other in PATCHES if other.requires == patch.name}
+    assert {name for name, state in states().items() if state in ("disabled", "declined")} == {patch.name, *dependants}
+    assert on_thread(torch.compile(new_function(), backend="aot_eager"), torch.ones(1)) == 2
+    kernel = tuned()
+    assert (kernel.run(None, 1), kernel.run(None, 1), len(kernel.timed)) == (32, 32, 3)
+    assert hasattr(triton.runtime.Autotuner.run, "serialized") == (patch.name != "autotune-lock")

@@ -1,0 +1,122 @@
+"""When upstream changes shape, a patch declines whole and says why, and the others go on."""
+
+import random
+import re
+
+import pytest
+import torch
+import triton
+from support import messages, on_thread, python, restart, states
+from torch_support import everything_patchable, new_function, tuned
+
+import autopatch
+from autopatch.core import edits
+from autopatch.core.versions import Span
+from autopatch.lifecycle.catalog import NAMES, PATCHES
+
+each_patch = pytest.mark.parametrize("patch", PATCHES, ids=NAMES)
+
+
+def changes_of(name):
+    return [change for change in edits.changes.values() if name in change.patches and "autopatch" not in change.name]
+
+
+def start_with(patch):
+    restart(AUTOPATCH_RANKS={"rank-store": "spmd", "rank-caches": "mpmd"}.get(patch.name, "off"), AUTOPATCH_RANK=0)
+
+
+@each_patch
+def test_the_catalog_says_what_a_patch_changes_and_where(patch):
+    start_with(patch)
+    assert {change.name for change in changes_of(patch.name)} <= set(re.findall(r"\w+", patch.changes))
+    if isinstance(patch.needed, Span) or not patch.needed:
+        assert states()[patch.name] == ("applied" if not patch.needed or patch.needed.holds() else "not needed")
+
+
+@each_patch
+def test_a_patch_declines_whole_when_the_last_function_that_it_wraps_is_gone(patch, caplog):
+    start_with(patch)
+    wrapped = [c for c in changes_of(patch.name) if hasattr(c.value, "patches") and c.value is not c.source]
+    if not wrapped:
+        pytest.skip("it wraps no function here")
+    (owner, name, *_), before = wrapped[-1], states()
+    affected = {*wrapped[-1].patches, *(p.name for p in PATCHES if p.requires in wrapped[-1].patches)}
+    autopatch.uninstall()
+    setattr(owner, name, None)
+    autopatch.install()
+    status = next(found for found in autopatch.status() if found.name == patch.name)
+    assert (status.state, changes_of(patch.name)) == ("declined", [])
+    assert name in status.reason or patch.requires in affected
+    assert sum(f"patch {patch.name} declined" in message for message in messages(caplog)) == (name in status.reason)
+    assert {other for other, state in states().items() if state != before[other]} <= affected
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_with_any_patches_disabled_or_declined_the_rest_work_and_uninstall_leaves_nothing(seed):
+    def decline_some_midway(self, action):
+        on_undo(self, action)
+        if self.patch in doomed and rng.random() < 0.3:
+            raise edits.Declined("upstream has changed")
+
+    def all_works():
+        function, kernel = torch.compile(new_function(), backend="aot_eager", dynamic=False), tuned()
+        assert on_thread(function, torch.ones(1)) == torch.fx.symbolic_trace(new_function())(1) == 2
+        assert (kernel.run(None, 1), kernel.run(None, 1), len(kernel.timed)) == (32, 32, 3)
+        return kernel
+
+    rng, on_undo, edits.Edits.on_undo = random.Random(seed), edits.Edits.on_undo, decline_some_midway
+    disabled, doomed, healthy = rng.sample(NAMES, rng.randrange(12)), rng.sample(NAMES, rng.randrange(12)), states()
+    autopatch.uninstall()
+    before = everything_patchable()
+    restart(AUTOPATCH_DISABLE=",".join(disabled))
+    changed = {key for key, value in everything_patchable().items() if before.get(key) is not value}
+    for patch in PATCHES:
+        if not {patch.name, patch.requires} & {*disabled, *doomed}:
+            assert states()[patch.name] == healthy[patch.name]
+        assert states()[patch.name] == "applied" or changes_of(patch.name) == []
+    kernel = all_works()
+    autopatch.uninstall()
+    after = everything_patchable()
+    assert {key[1] for key in changed if before.get(key) is not after.get(key)} <= {"SKIP_DIRS_RE"}
+    assert (kernel.run(None, 2), bool(changed), all_works().nargs) == (32, True, None)
+
+
+def test_a_changed_signature_declines():
+    autopatch.uninstall()
+    triton.runtime.Autotuner.prune_configs = lambda self, args, kwargs: self.configs
+    autopatch.install()
+    assert "takes ('self', 'args', 'kwargs')" in {p.name: p.reason for p in autopatch.status()}["autotune-choice"]
+
+
+def test_on_untested_releases_mirroring_patches_stand_aside_and_only_a_limit_hit_says_so(caplog):
+    torch.__version__, triton.__version__ = type(torch.__version__)("2.99.0"), "3.99.0"
+    restart(AUTOPATCH_STRICT=1, AUTOPATCH_RECOMPILE_LIMIT=1)
+    assert [name for name, state in states().items() if state == "declined"] == ["compile-once", "autotune-fast-path"]
+    function = torch.compile(new_function(), backend="eager")
+    assert (function(torch.ones(1)), tuned().run(None, 1), messages(caplog)) == (2, 32, [])
+    function(torch.ones(1, 1))
+    assert "compile-once stands aside (not tested with torch 2.99.0)" in messages(caplog)[0]
+
+
+def test_below_the_oldest_tested_torch_every_patch_stands_aside(caplog):
+    torch.__version__ = type(torch.__version__)("2.7.1")
+    restart(AUTOPATCH_STRICT=1)
+    assert (set(states().values()), edits.changes, messages(caplog)) == ({"declined"}, {}, [])
+    assert autopatch.report()["patches"][0]["reason"] == "not tested with torch 2.7.1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [0, 1])
+def test_the_import_works_and_strict_raises_only_at_compile(strict):
+    code = """
+        import wrapt
+        wrapt.when_imported("triton.compiler.compiler")(lambda module: delattr(module.CompiledKernel, "_init_handles"))
+        import torch._dynamo, triton
+        print("imported")
+        print(torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)).item())
+    """
+    child = python(code, check=False, AUTOPATCH_STRICT=strict)
+    assert child.stdout == ("imported\n" if strict else "imported\n2.0\n")
+    assert (
+        child.stderr.count("patch triton-kernel-load declined: CompiledKernel._init_handles is missing") == 1 + strict
+    )

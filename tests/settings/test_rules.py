@@ -1,0 +1,376 @@
+"""Where a setting goes: docs/settings.md, rule by rule."""
+
+import _thread
+import asyncio
+import contextlib
+import contextvars
+import gc
+import pickle
+import queue
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from support import LONG, Pause, Task, on_thread, restart
+from torch._dynamo import config as dynamo
+from torch._inductor import config as inductor
+from torch_support import per_context
+
+from autopatch.settings import context
+
+pytestmark = per_context
+
+
+def limit():
+    return dynamo.recompile_limit
+
+
+def assign(value):
+    dynamo.recompile_limit = value
+
+
+def started_pool(**options):
+    pool = ThreadPoolExecutor(1, **options)
+    pool.submit(int).result()
+    return lambda function, *args: pool.submit(function, *args).result(LONG)
+
+
+def on_raw_thread(function):
+    answers = queue.Queue()
+    _thread.start_new_thread(lambda: answers.put(function()), ())
+    return answers.get(timeout=LONG)
+
+
+def on_timer(function):
+    answers = queue.Queue()
+    threading.Timer(0, lambda: answers.put(function())).start()
+    return answers.get(timeout=LONG)
+
+
+def on_subclass(function):
+    class Worker(threading.Thread):
+        def run(self):
+            self.answer = function()
+
+    worker = Worker()
+    worker.start()
+    worker.join()
+    return worker.answer
+
+
+def in_new_pool(function):
+    return ThreadPoolExecutor(1).submit(function).result()
+
+
+def in_pool_map(function):
+    return next(ThreadPoolExecutor(1).map(lambda _: function(), [0]))
+
+
+def in_asyncio_executor(function):
+    async def main():
+        return await asyncio.get_running_loop().run_in_executor(None, function)
+
+    return asyncio.run(main())
+
+
+def in_empty_context(function):
+    return contextvars.Context().run(function)
+
+
+INHERITORS = [on_thread, on_timer, on_subclass, in_new_pool, in_pool_map, in_asyncio_executor]
+
+
+@pytest.mark.parametrize("elsewhere", [*INHERITORS, on_raw_thread, in_empty_context])
+def test_main_thread_reaches(elsewhere):
+    assign(84)
+    assert elsewhere(limit) == 84
+
+
+def test_main_thread_reaches_running_threads_and_the_last_assignment_wins():
+    worker = started_pool()
+    for value in (84, 8, 3):
+        assign(value)
+        assert worker(limit) == value
+
+
+def test_nested_keys_aliases_and_other_modules():
+    worker = started_pool()
+    inductor.triton.cudagraphs, dynamo.cache_size_limit = True, 21
+    torch._functorch.config.activation_memory_budget = 0.5
+    torch.compiler.config.cache_key_tag = "tag"
+    assert worker(lambda: inductor.triton.cudagraphs) is True
+    assert worker(limit) == 21
+    assert worker(lambda: torch._functorch.config.activation_memory_budget) == 0.5
+    assert worker(lambda: torch.compiler.config.cache_key_tag) == "tag"
+
+
+def test_a_config_module_imported_later(tmp_path, monkeypatch):
+    (tmp_path / "late_config.py").write_text(
+        "import sys\nfrom torch.utils._config_module import install_config_module\n"
+        "size = 1\ninstall_config_module(sys.modules[__name__])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import late_config
+
+    late_config.size = 2
+    assert on_raw_thread(lambda: late_config.size) == 2
+
+
+def test_any_asyncio_task_of_the_main_thread_assigns_for_all():
+    async def set_up():
+        assign(84)
+
+    asyncio.run(set_up())
+    assert (limit(), on_thread(limit)) == (84, 84)
+
+
+def test_autograd_engine_thread_sees_the_main_thread():
+    seen = {}
+
+    class Nested(torch.autograd.Function):
+        """Deep enough, the engine continues on a C++ thread of its own."""
+
+        @staticmethod
+        def forward(ctx, x, depth):
+            ctx.depth = depth
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen[threading.get_ident()] = limit()
+            if ctx.depth:
+                with torch.enable_grad():
+                    Nested.apply(torch.ones((), requires_grad=True), ctx.depth - 1).backward()
+            return grad, None
+
+    assign(40)
+    Nested.apply(torch.ones((), requires_grad=True), 70).backward()
+    assert list(seen.values()) == [40, 40]
+
+
+@pytest.mark.parametrize("elsewhere", INHERITORS)
+def test_a_worker_reaches_what_it_starts_but_not_its_parent_or_siblings(elsewhere):
+    assert on_thread(lambda: (assign(33), limit(), elsewhere(limit))[1:]) == (33, 33)
+    assert (limit(), elsewhere(limit)) == (8, 8)
+
+
+def test_a_worker_does_not_reach_a_thread_that_it_started_earlier():
+    def worker():
+        assign(20)
+        pause = Pause()
+        child = Task(lambda: (pause(), limit())[1])
+        with pause:
+            assign(33)
+        return child.result()
+
+    assert on_thread(worker) == 20
+
+
+@pytest.mark.parametrize("elsewhere", INHERITORS)
+def test_a_patch_reaches(elsewhere):
+    with dynamo.patch(recompile_limit=5):
+        assert elsewhere(limit) == 5
+    assert elsewhere(limit) == 8
+
+
+def test_a_patch_ends_for_a_thread_but_lasts_for_a_pool_task():
+    pauses, pool = (Pause(), Pause()), ThreadPoolExecutor(1)
+    with dynamo.patch(recompile_limit=5):
+        thread = Task(lambda: (pauses[0](), limit())[1])
+        task = pool.submit(lambda: (pauses[1](), limit())[1])
+    with pauses[0], pauses[1]:
+        pass
+    assert (thread.result(), task.result(), pool.submit(limit).result()) == (8, 5, 8)
+
+
+@pytest.mark.harmless
+def test_a_patch_stays_out_of_running_threads_and_sibling_tasks():
+    async def main():
+        opened, checked = asyncio.Event(), asyncio.Event()
+
+        async def patching():
+            with dynamo.patch(recompile_limit=5):
+                opened.set()
+                await checked.wait()
+
+        task = asyncio.create_task(patching())
+        await opened.wait()
+        seen = limit(), on_raw_thread(limit)
+        checked.set()
+        await task
+        return seen
+
+    assert asyncio.run(main()) == (8, 8)
+
+
+@pytest.mark.harmless
+def test_one_patch_decorator_serves_overlapping_threads():
+    pause = Pause()
+    function = dynamo.patch(recompile_limit=5)(lambda: (pause(), limit())[1])
+    first = Task(lambda: (function(), limit()))
+    with pause:
+        assert on_thread(lambda: (function(), limit())) == (5, 8)
+    assert first.result() == (5, 8)
+
+
+@pytest.mark.harmless
+def test_an_assignment_inside_a_patch_ends_with_it():
+    with dynamo.patch(recompile_limit=5):
+        assign(6)
+        assert (limit(), on_raw_thread(limit)) == (6, 8)
+    assert limit() == 8
+
+
+def finished_patch():
+    with dynamo.patch(recompile_limit=5):
+        pass
+
+
+def failed_patch():
+    with pytest.raises((AttributeError, KeyError)), dynamo.patch(recompile_limit=5, no_such_key=1):
+        pass
+
+
+def mock_patch():
+    with mock.patch.object(dynamo, "recompile_limit", 5):
+        assert limit() == 5
+
+
+def save_assign_restore():
+    saved = limit()
+    assign(5)
+    assign(saved)
+
+
+def save_and_load_config():
+    dynamo.load_config(dynamo.save_config())
+
+
+def eager_cond():
+    torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.ones(2),))
+
+
+@pytest.mark.parametrize(
+    "passing", [limit, finished_patch, failed_patch, mock_patch, save_assign_restore, save_and_load_config, eager_cond]
+)
+def test_nothing_temporary_hides_a_later_assignment(passing):
+    worker = started_pool()
+    assign(20)
+    worker(passing)
+    assign(84)
+    assert worker(limit) == 84
+
+
+def test_a_pool_worker_keeps_what_it_assigned_and_inherits_nothing_for_life():
+    worker = started_pool(initializer=assign, initargs=(16,))
+    assign(84)
+    assert (worker(limit), limit()) == (16, 84)
+    other = on_thread(lambda: (assign(33), started_pool())[1])
+    assert other(limit) == 84
+    other(assign, 50)
+    assert other(limit) == 50
+
+
+@pytest.mark.parametrize(
+    ("assigned", "read"),
+    [([8], 8), ([8, 8], 8), ([5, 5], 5), ([8, 5, 8], 8), ([5, 8], 84), ([5, 5, 6, 8], 84), ([5, 8, 8], 8)],
+)
+def test_only_a_change_back_to_the_covered_value_removes_an_override(assigned, read):
+    worker = started_pool()
+    for value in assigned:
+        worker(assign, value)
+    assign(84)
+    assert worker(limit) == read
+
+
+def test_an_override_stays_when_it_is_assigned_what_the_main_thread_has_by_now():
+    worker = started_pool()
+    worker(assign, 5), assign(20), worker(assign, 20), assign(84)
+    assert worker(limit) == 20
+
+
+@pytest.mark.parametrize("way", ["initializer", "patch", "both"])
+def test_a_chain_of_pool_tasks_holds_no_more_at_its_end_than_at_its_start(way):
+    def step(left):
+        with dynamo.patch(repro_level=left) if way != "initializer" else contextlib.nullcontext():
+            sizes.append(len(context.current.get().layers))
+            pool.submit(step, left - 1) if left else answers.put((limit(), dynamo.verbose))
+
+    sizes, answers = [], queue.Queue()
+    pool = ThreadPoolExecutor(2, initializer=assign if way != "patch" else int, initargs=(8,))
+    with dynamo.patch(verbose=True):
+        pool.submit(step, 500)
+    assert (answers.get(timeout=LONG), max(sizes) < 16) == ((8, True), True)
+
+
+def test_a_default_container_is_one_object():
+    worker = started_pool()
+    worker(lambda: dynamo.reorderable_logging_functions.add(print))
+    assert print in dynamo.reorderable_logging_functions
+
+
+def test_public_setters_count_as_the_callers_assignment():
+    dynamo.load_config({"recompile_limit": 84})
+    torch.use_deterministic_algorithms(True)
+    assert on_raw_thread(lambda: (limit(), inductor.deterministic)) == (84, True)
+
+
+@pytest.mark.harmless
+def test_a_write_by_torch_is_never_process_wide():
+    scope = {"__name__": "torch.some_module", "dynamo": dynamo}
+    exec("dynamo.recompile_limit = 999", scope)
+    assert (limit(), on_raw_thread(limit)) == (999, 8)
+
+
+def test_cache_keys_follow_what_the_thread_reads():
+    def keys():
+        return inductor.get_hash(), pickle.loads(inductor.save_config()), inductor.save_config_portable()
+
+    worker = started_pool()
+    before = worker(keys)
+    inductor.max_autotune = True
+    after = worker(keys)
+    assert after == keys()
+    assert all(old != new for old, new in zip(before, after, strict=True))
+    with inductor.patch(max_autotune=False):
+        assert worker(keys) == before
+
+
+def test_share_all():
+    restart(AUTOPATCH_SHARE="all")
+    on_thread(assign, 33)
+    assert (limit(), on_raw_thread(limit)) == (33, 33)
+    with dynamo.patch(recompile_limit=5):
+        assert on_raw_thread(limit) == 33
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("elsewhere", INHERITORS)
+def test_the_applications_context_variables_go_where_they_did(elsewhere):
+    tenant = contextvars.ContextVar("tenant", default=None)
+    tenant.set("a")
+    plain = elsewhere(tenant.get)  # "a" on a free-threaded build
+    with dynamo.patch(recompile_limit=5):
+        assert elsewhere(tenant.get) == plain
+    worker = started_pool()
+    before = worker(tenant.get)
+    tenant.set("b")
+    with dynamo.patch(recompile_limit=5):
+        assert worker(tenant.get) == before
+
+
+@pytest.mark.harmless
+def test_threads_and_task_arguments_are_freed_without_the_collector():
+    gc.disable()
+    with dynamo.patch(recompile_limit=5):
+        thread, argument, pool = threading.Thread(target=limit), torch.ones(1), ThreadPoolExecutor(1)
+        thread.start()
+        thread.join()
+        assert pool.submit(lambda fn, task: (len(fn), task), fn=argument, task=2).result() == (1, 2)
+        pool.shutdown()
+    references = weakref.ref(thread), weakref.ref(argument)
+    del thread, argument
+    assert [reference() for reference in references] == [None, None]
