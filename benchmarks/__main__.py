@@ -1,7 +1,10 @@
 import sys
 from importlib import import_module
 
-GROUPS = {"cpu": ["start_up", "threads", "compiles", "tuning"], "gpu": ["launches", "fla_first_call"]}
+GROUPS = {
+    "cpu": ["start_up", "threads", "compiles", "tuning"],
+    "gpu": ["launches", "warm_model", "cold_start", "fla_first_call"],
+}
 
 for word in sys.argv[1:] or ["cpu"]:
     for name in GROUPS.get(word, [word]):

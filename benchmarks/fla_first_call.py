@@ -1,5 +1,6 @@
-"""The first call of fla-core's chunk_gated_delta_rule, with compiled kernels cached and its result cache off."""
+"""The first call of fla-core's chunk_gated_delta_rule, with its result cache off."""
 
+import resource
 import tempfile
 import time
 
@@ -17,21 +18,23 @@ def first_call(contender):
     start = time.perf_counter()
     chunk_gated_delta_rule(q, k, v, g=-g, beta=beta.bfloat16())
     torch.cuda.synchronize()
-    return time.perf_counter() - start, sum(kernel["tuned"] for kernel in autopatch.report()["kernels"])
+    seconds, tuned = time.perf_counter() - start, sum(kernel["tuned"] for kernel in autopatch.report()["kernels"])
+    return seconds, tuned, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
 
-        def measure(contender, cache="all", **variables):
+        def measure(contender, cache, **variables):
             return call(first_call, contender, FLA_CACHE_RESULTS=0, TRITON_CACHE_DIR=f"{folder}/{cache}", **variables)
 
-        cold = measure(OURS, AUTOPATCH_RECORD=f"{folder}/pins")[0]
-        stock = measure(STOCK)[0]
-        for label, (seconds, tuned), baseline in (
-            ("no pins, to stock", measure(OURS), stock),
-            ("pins, to stock", measure(OURS, AUTOPATCH_PINS=f"{folder}/pins"), stock),
-            ("nothing cached, pins to no pins", measure(OURS, "none", AUTOPATCH_PINS=f"{folder}/pins"), cold),
+        stock, pins = measure(STOCK, "stock"), f"{folder}/pins"
+        for label, target, cache, variables in (
+            ("empty caches", 0.35, "ours", {}),
+            ("kernels cached", None, "ours", {"AUTOPATCH_RECORD": pins}),
+            ("kernels cached, pins", None, "ours", {"AUTOPATCH_PINS": pins}),
+            ("empty caches, pins", None, "pinned", {"AUTOPATCH_PINS": pins}),
         ):
-            note = f"{seconds:.1f} against {baseline:.1f} s; {tuned} kernels tuned"
-            show(f"fla's first call, {label}", seconds / baseline, None, note)
+            seconds, tuned, megabytes = measure(OURS, cache, **variables)
+            note = f"{seconds:.1f} against {stock[0]:.1f} s; {tuned} tuned; peak {megabytes} against {stock[2]} MB"
+            show(f"fla's first call, {label}, to stock's with none", seconds / stock[0], target, note)

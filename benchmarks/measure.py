@@ -38,7 +38,11 @@ def start(function, contender, *arguments, **variables):
 
 def call(function, contender, *arguments, **variables):
     """What function(contender, *arguments) returns in a new process."""
-    return json.loads(start(function, contender, *arguments, **variables).communicate()[0].splitlines()[-1])
+    return result_of(start(function, contender, *arguments, **variables))
+
+
+def result_of(child):
+    return json.loads(child.communicate()[0].splitlines()[-1])
 
 
 def serve(cases):

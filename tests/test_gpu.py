@@ -164,6 +164,30 @@ def test_fla_from_eight_threads_recorded_and_replayed(tmp_path):
     assert replayed == ["0", recorded[0]]
 
 
+@pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs liger-kernel")
+def test_ligers_kernels_from_four_threads():
+    from liger_kernel.ops import mlp
+    from liger_kernel.ops.experimental import mm_int8int2
+
+    def client(_):
+        weights = torch.randint(0, 255, (256, 512), dtype=torch.uint8, device="cuda")
+        a = torch.randint(-8, 8, (64, 1024), dtype=torch.int8, device="cuda")
+        expected = a.float() @ mm_int8int2.unpack_weights(weights).float()
+        assert torch.equal(mm_int8int2.matmul(a, weights).float(), expected)
+        x, (gate, up) = (
+            torch.randn(1, 128, 256, device="cuda").half() / 8,
+            torch.randn(2, 256, 256, device="cuda").half(),
+        )
+        both, config = mlp.gemm_swiglu(x, gate, up, 1.0)  # its configs' hooks shape tensor descriptors
+        expected = torch.nn.functional.silu(x @ gate.T) * (x @ up.T)
+        torch.testing.assert_close(both[..., :256], expected, atol=0.05, rtol=0.02)
+        assert config in mlp._swiglu_kernel_forward.configs
+
+    mlp._swiglu_kernel_forward.configs = mlp._swiglu_kernel_forward.configs[::11]
+    together(4, client, LONGEST_PROCESS)
+    assert total("tuned") == 2
+
+
 def limit(reason):
     return pytest.mark.xfail(strict=True, reason=f"{reason}; see docs/limits.md")
 

@@ -43,7 +43,8 @@ def in_pool(function):
 
 def through_queue():
     """To a thread that is running already, and that nothing ties to the caller."""
-    return multiprocessing.pool.ThreadPool(1).apply
+    atexit.register((pool := multiprocessing.pool.ThreadPool(1)).close)
+    return pool.apply
 
 
 def with_each_helper(function, helpers=("thread", "pool")):
@@ -241,7 +242,7 @@ def a_later_wrapper_of_the_allocator():
 @program
 def forks_inside_a_trace_a_compile_and_a_tuning():
     def in_child():
-        return fork(lambda: (tuned().run(None, 1), make_fx(torch.sin)(X)(X).sum().item()))()
+        return fork(lambda: (tuned().run(None, 1), len(make_fx(torch.sin)(X).graph.nodes)))()
 
     warnings.simplefilter("ignore")
     fx.symbolic_trace(lambda x: (print(in_child()), x)[1])

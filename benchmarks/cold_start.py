@@ -1,0 +1,105 @@
+"""First launches on a GPU with empty caches, and whether compiles in the background change a tuning's winner."""
+
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+import torch
+import triton
+import triton.language as tl
+
+from .measure import OURS, STOCK, call, result_of, show, start
+
+
+@triton.jit
+def matmul(a, b, c, n, SALT: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    rows, columns, steps = (
+        tl.program_id(0) * M + tl.arange(0, M),
+        tl.program_id(1) * N + tl.arange(0, N),
+        tl.arange(0, K),
+    )
+    total = tl.full((M, N), SALT, tl.float32)
+    for k in range(0, n, K):
+        left = tl.load(a + rows[:, None] * n + k + steps[None, :])
+        total += tl.dot(left, tl.load(b + (k + steps[:, None]) * n + columns[None, :]))
+    tl.store(c + rows[:, None] * n + columns[None, :], total.to(tl.float16))
+
+
+def new_kernel(salt, n=1024):
+    """A launch of a 12-config kernel that shares no compiled code with another salt's."""
+    blocks = [{"M": m, "N": size, "K": k} for m in (64, 128) for size in (32, 64, 128) for k in (32, 64)]
+    kernel = triton.autotune(list(map(triton.Config, blocks)), key=["n"])(matmul)
+    a, b, c = torch.ones(3, n, n, dtype=torch.float16, device="cuda")
+    kernel.launch = lambda: kernel[lambda meta: (n // meta["M"], n // meta["N"])](a, b, c, n, salt)
+    kernel.only_compile = lambda: kernel.warmup(a, b, c, n, salt, grid=(1,))
+    return kernel
+
+
+def first_launches(contender, threads):
+    kernels = [new_kernel(salt) for salt in range(threads)]
+    torch.cuda.synchronize()
+    begin = time.perf_counter()
+    list(ThreadPoolExecutor(threads).map(lambda kernel: kernel.launch(), kernels))
+    torch.cuda.synchronize()
+    return time.perf_counter() - begin
+
+
+def count_compiles(contender, begin):
+    def counted(*args, **kwargs):
+        compiles.append(None)
+        return make_ir(*args, **kwargs)
+
+    compiles, make_ir, triton.compiler.ASTSource.make_ir = [], triton.compiler.ASTSource.make_ir, counted
+    kernel = new_kernel(0)
+    triton.runtime.driver.active.get_current_device()
+    time.sleep(max(0, begin - time.time()))  # ranks reach a kernel together
+    kernel.launch()
+    return len(compiles)
+
+
+def winners(contender, n, rounds=6):
+    """Each tuning's winner, as its time over the best config's, both by the quiet tunings."""
+
+    def tune():
+        kernel.cache.clear()
+        kernel.launch()
+        return [timing[0] for timing in kernel.configs_timings.values()]
+
+    def compile_until_done():
+        for salt in range(n, 2 * n):
+            if not done.is_set():
+                new_kernel(salt, 128).only_compile()
+
+    kernel, done = new_kernel(0, n), threading.Event()
+    quiet = [tune() for _ in range(rounds)]
+    (background := threading.Thread(target=compile_until_done)).start()
+    busy = [tune() for _ in range(rounds)]
+    done.set()
+    background.join()
+    truth = [median(times) for times in zip(*quiet, strict=True)]
+    return [[round(truth[times.index(min(times))] / min(truth), 3) for times in side] for side in (quiet, busy)]
+
+
+def cold(function, contender, *arguments):
+    with tempfile.TemporaryDirectory() as cache:
+        return call(function, contender, *arguments, TRITON_CACHE_DIR=cache)
+
+
+def main():
+    for label, threads, target in (("one kernel, 12 configs", 1, 0.45), ("eight threads, eight kernels", 8, 0.8)):
+        pairs = [[cold(first_launches, contender, threads) for contender in (OURS, STOCK)] for _ in range(2)]
+        note = ", ".join(f"{ours:.1f} against {stock:.1f} s" for ours, stock in pairs)
+        show(f"first launch, {label}", median(ours / stock for ours, stock in pairs), target, note)
+    for contender, target in ((OURS, 2), (STOCK, None)):
+        with tempfile.TemporaryDirectory() as cache:
+            job = {"TRITON_CACHE_DIR": cache, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4}
+            begin = time.time() + 9
+            ranks = [start(count_compiles, contender, begin, RANK=rank, **job) for rank in range(4)]
+            show(f"compiles by four ranks to one rank's: {contender}", sum(map(result_of, ranks)) / 12, target)
+    for n in (256, 2048):
+        quiet, busy = cold(winners, OURS, n)
+        note = f"quiet {dict(Counter(quiet))}, beside compiles {dict(Counter(busy))}"
+        show(f"worst winner beside compiles to worst quiet one, {n} x {n}", max(busy) / max(quiet), 1.02, note)

@@ -1,0 +1,28 @@
+"""A warm call of a compiled 6-layer GPT-2 on a GPU: 16 tokens in half precision, so launches are all that counts."""
+
+import os
+from contextlib import nullcontext
+
+from .measure import OURS, serve, show_all, side_by_side
+
+
+def gpt2(**options):
+    import torch
+    from transformers import GPT2Config, GPT2Model
+
+    torch.manual_seed(0)
+    model = GPT2Model(GPT2Config(n_layer=6, use_cache=False)).half().cuda().eval().requires_grad_(False)
+    return torch.compile(lambda ids: model(ids).last_hidden_state, dynamic=False, **options)
+
+
+def warm_calls(contender):
+    import torch
+
+    model, ids = gpt2(), torch.ones(1, 16, dtype=torch.long, device="cuda")
+    model(ids)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the contenders do
+    serve({"warm GPT-2 under inductor": lambda: nullcontext(lambda: model(ids))})
+
+
+def main():
+    show_all(side_by_side(warm_calls, [OURS], processes=3, rounds=100), {"warm GPT-2 under inductor": 1.01})
