@@ -3,7 +3,7 @@ from importlib import import_module
 
 GROUPS = {
     "cpu": ["start_up", "threads", "compiles", "tuning"],
-    "gpu": ["launches", "warm_model", "cold_start", "fla_first_call"],
+    "gpu": ["launches", "warm_model", "graph_serving", "cold_start", "fla_first_call"],
 }
 
 for word in sys.argv[1:] or ["cpu"]:

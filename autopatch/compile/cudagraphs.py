@@ -1,61 +1,94 @@
-"""Patch `cudagraph-threads`: mode="reduce-overhead" works on any thread.
+"""Where CUDA graphs are warmed up and captured. Three patches have steps here.
 
-Up to torch 2.12, only the thread that imported `cudagraph_trees` gets the state that it needs.
+`cudagraph-threads`: up to torch 2.12, only the thread that imported `cudagraph_trees` gets the state that it needs.
+`capture-turns`: a capture and another thread's tuning wait for each other. `cudagraph-sharing` is in graph_callers.py.
 """
 
 from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from ..core import tricks, versions
+from ..core import devices
 from ..core.edits import Edits, NotNeeded, expect, expect_function
 from ..core.work import Turn
 from ..settings.threads import follow_helpers
+from . import graph_callers, graph_lanes
 
-_capturing = Turn()  # one thread's synchronize would spoil another's capture
+_one_at_a_time = Turn()  # one thread's synchronize would spoil another's capture
 _THREAD_STATE: dict[str, Any] = {
     "tree_manager_containers": dict,
     "tree_manager_locks": lambda: defaultdict(threading.Lock),
 }
 
 
-def apply(trees: Any, edits: Edits) -> None:
+def for_threads(trees: Any, edits: Edits) -> None:
     if hasattr(trees, "_initialize_tls"):
         raise NotNeeded("each thread gets its state in this torch")
-    expect(trees, "CUDAGraphTreeManager", "local")
+    expect(trees, "local")
     get_obj = expect_function(trees, "get_obj", "local", "attr_name")
     native = sys.modules["torch"]._C
     expect(native, "_is_key_in_tls", "_stash_obj_in_tls")
     for name in _THREAD_STATE.keys() & vars(trees.local):  # what the import has stashed for this thread
-        _pay_for_stash(getattr(trees.local, name))
+        graph_lanes.pay_for_stash(getattr(trees.local, name))
 
     @edits.replacing(trees, "get_obj")
     def get_or_make(local: Any, attr_name: str) -> Any:
         if not hasattr(local, attr_name) and not native._is_key_in_tls(attr_name):
-            for name, make in _THREAD_STATE.items():
-                setattr(local, name, state := make())
-                _pay_for_stash(state)
-                native._stash_obj_in_tls(name, state)  # how autograd's threads find it
+            setattr(local, attr_name, state := _THREAD_STATE[attr_name]())
+            graph_lanes.stash(attr_name, state)
         return get_obj(local, attr_name)
 
+    wrap_cold_steps(trees, edits)
+
+
+def for_sharing(trees: Any, edits: Edits) -> None:
+    graph_callers.apply(trees, edits)
+    wrap_cold_steps(trees, edits)
+
+
+def wrap_cold_steps(trees: Any, edits: Edits) -> None:
+    expect(trees, "CUDAGraphTreeManager")
     follow_helpers(edits)
     for name in ("__init__", "run_eager", "record_function"):
-        _one_at_a_time(trees.CUDAGraphTreeManager, name, edits)
+        _wrap_cold_step(trees.CUDAGraphTreeManager, name, edits)
 
 
-def _pay_for_stash(state: object) -> None:
-    """In these releases the stash takes no reference, but drops one when its thread ends. That corrupts memory."""
-    if versions.STASH_DROPS_A_REFERENCE.holds():
-        tricks.add_reference(state)
-
-
-def _one_at_a_time(manager_class: type, name: str, edits: Edits) -> None:
-    method = expect_function(manager_class, name, "self")
+def _wrap_cold_step(manager_class: type, name: str, edits: Edits) -> None:
+    stock = expect_function(manager_class, name, "self")
 
     @edits.replacing(manager_class, name)
-    def locked(*args: Any, **kwargs: Any) -> Any:
-        with _capturing.take():
-            return method(*args, **kwargs)
+    def cold_step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        step = partial(stock, self, *args, **kwargs)
+        with ExitStack() as waits:
+            if "cudagraph-threads" in cold_step.patches:
+                waits.enter_context(_one_at_a_time.take())
+            if "capture-turns" in cold_step.patches and name != "__init__":  # that one uses torch.cuda.graph
+                waits.enter_context(devices.capturing(self.device_index))
+            return graph_lanes.warm_up_or_record(step) if "cudagraph-sharing" in cold_step.patches else step()
+
+
+def for_users_captures(graphs: Any, edits: Edits) -> None:
+    expect(graphs, "graph")
+    stock_enter, stock_exit = (expect_function(graphs.graph, name, "self") for name in ("__enter__", "__exit__"))
+    under_way: weakref.WeakKeyDictionary[Any, ExitStack] = weakref.WeakKeyDictionary()
+    follow_helpers(edits)
+
+    @edits.replacing(graphs.graph, "__enter__")
+    def enter(self: Any) -> Any:
+        device = getattr(getattr(self, "capture_stream", None), "device_index", 0)
+        with ExitStack() as waits:
+            waits.enter_context(devices.capturing(device))
+            entered = stock_enter(self)
+            under_way[self] = waits.pop_all()
+        return entered
+
+    @edits.replacing(graphs.graph, "__exit__")
+    def leave(self: Any, *exception: Any) -> Any:
+        with under_way.pop(self, ExitStack()):
+            return stock_exit(self, *exception)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,6 +27,17 @@ def add_properties(instance: Any, edits: Edits, **members: Any) -> None:
     stock = type(instance)
     instance.__class__ = type(stock.__name__, (stock,), members)
     edits.on_undo(lambda: setattr(instance, "__class__", stock))
+
+
+def watch_increments(on_increment: Callable[[], None]) -> Callable[[type, str], None]:
+    """For a class's counter that upstream raises with `+=`, in closures that exist already. The result arms one."""
+
+    class Watched(int):
+        def __add__(self, other: int) -> int:
+            on_increment()
+            return Watched(int(self) + other)
+
+    return lambda owner, name: setattr(owner, name, Watched(getattr(owner, name)))
 
 
 class PassesForContextVar:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from threading import get_ident
 from typing import Any
 
-from .locks import ForkSafeLock
+from .locks import ForkSafeLock, after_fork
 
 TRACE, COMPILE = "trace", "compile"  # facts that several folders ask for
 
@@ -93,3 +93,36 @@ class TurnPerObject:
 
     def __getitem__(self, owner: object) -> Turn:
         return self._turns.setdefault(owner, Turn())
+
+
+class Sides:
+    """Kinds of work that keep out of each other's way. Work of one kind overlaps, and what is nested does not wait."""
+
+    def __init__(self) -> None:
+        self._forget()
+        after_fork(self._forget)
+
+    def _forget(self) -> None:
+        self._changed = threading.Condition()
+        self._inside: dict[object, str] = {}
+
+    @contextmanager
+    def enter(self, side: str, wait: Callable[[Callable[[float], bool]], object]) -> Iterator[None]:
+        """`wait` gets a function that waits so many seconds for the other side to leave."""
+        changed, inside, ticket = self._changed, self._inside, object()
+
+        def until_free(seconds: float) -> bool:
+            return changed.wait_for(lambda: set(inside.values()) <= {side}, min(seconds, threading.TIMEOUT_MAX))
+
+        with changed:
+            if not fact(self):
+                wait(until_free)
+            inside[ticket] = side
+        try:
+            with Work({self: True}):
+                yield
+        finally:
+            if changed is self._changed:  # or else we are in a fork, where a lost thread may hold it
+                with changed:
+                    del inside[ticket]
+                    changed.notify_all()

@@ -147,7 +147,7 @@ def _run_probes(scratch: Path, tick: Callable[[], None]) -> dict[str, dict[str, 
         "TRITON_CACHE_AUTOTUNING": "0",
         "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
         "TORCH_WARM_POOL": "0",
-        "CUDA_VISIBLE_DEVICES": "",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
     results = {}
 

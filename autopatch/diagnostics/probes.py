@@ -1,6 +1,7 @@
-"""The doctor's live probes. Each shows one fault on real torch or Triton, with no GPU, and returns True if it is gone.
+"""The doctor's live probes. Each shows one fault on real torch or Triton, and returns True if it is gone.
 
-The doctor runs this module twice, with autopatch off and on. Every wait is bounded.
+The doctor runs this module twice, with autopatch off and on. Every wait is bounded. A probe that needs a GPU
+returns None without one.
 """
 
 from __future__ import annotations
@@ -23,13 +24,13 @@ class Probe(NamedTuple):
     name: str
     title: str
     patch: str
-    run: Callable[[], bool]
+    run: Callable[[], bool | None]
 
 
 PROBES: list[Probe] = []
 
 
-def probe(title: str, patch: str) -> Callable[[Callable[[], bool]], None]:
+def probe(title: str, patch: str) -> Callable[[Callable[[], bool | None]], None]:
     return lambda function: PROBES.append(Probe(function.__name__, title, patch, function))
 
 
@@ -203,6 +204,18 @@ def cudagraph_state() -> bool:
     return start(cudagraph_trees.get_container, 0).exception() is None
 
 
+@probe("Two callers of a CUDA graph keep their answers", "cudagraph-sharing")
+def cudagraph_callers() -> bool | None:
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    function, x = compiled("inductor", mode="reduce-overhead"), torch.zeros(8, device="cuda")
+    for _ in range(4):
+        mine = function(x)
+    return bool(start(function, x + 10).result()[0] == 11 and mine[0] == 1)
+
+
 @probe("Two tunings keep their own data", "autotune-lock")
 def autotune_race() -> bool:
     import torch
@@ -293,7 +306,7 @@ def late_compile() -> bool:
 
 def _run(one: Probe) -> None:
     try:
-        result, detail = ("pass" if one.run() else "fail"), ""
+        result, detail = {True: "pass", False: "fail", None: "skip"}[one.run()], ""
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
         result, detail = ("skip" if missing else "fail"), f"{type(error).__name__}: {error}".splitlines()[0]

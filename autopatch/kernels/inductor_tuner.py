@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from ..core import devices
 from ..core.edits import Edits, expect, expect_function
 from ..core.work import TurnPerObject
 from ..settings.threads import follow_helpers
@@ -29,6 +30,17 @@ def apply(heuristics: Any, edits: Edits) -> None:
     _once(tuner, descent, edits, refines=True)
     if hasattr(tuner, "_combo_sequential_autotune"):
         _once(tuner, "_combo_sequential_autotune", edits, refines=True)
+
+
+def for_captures(heuristics: Any, edits: Edits) -> None:
+    """A step of `capture-turns`."""
+    expect(heuristics, "CachingAutotuner")
+    stock = expect_function(heuristics.CachingAutotuner, "bench", "self")
+
+    @edits.replacing(heuristics.CachingAutotuner, "bench")
+    def bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with devices.timing(getattr(self.device_props, "index", None) or 0):
+            return stock(self, *args, **kwargs)
 
 
 def _once(tuner_class: type, name: str, edits: Edits, *, refines: bool) -> None:

@@ -45,5 +45,5 @@ def _load_through_twin(kernel: Any, load: Any) -> None:
     finally:
         if is_loaded or twin.module is not None:  # after an error too: Triton then leaves a launcher that raises it
             for name in sorted(loaded, key=lambda name: _SIGNS_OF_READINESS.get(name, 0)):
-                setattr(kernel, name, loaded[name])
+                vars(kernel)[name] = loaded[name]
             twin.module = None  # or its __del__ would unload it

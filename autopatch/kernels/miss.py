@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -16,13 +15,11 @@ from typing import Any
 
 from ..choice import decide
 from ..choice.launch import Launch
-from ..core import edits, journal, options, problems, versions
-from ..core.locks import ForkSafeLock
-from ..core.work import COMPILE, TRACE, Turn, Work, fact
+from ..core import devices, edits, journal, problems, versions
+from ..core.work import Turn, Work, fact
 from . import describe, foreign_runs, parallel
 from .state import cold_call, state_of
-
-_timing: defaultdict[Any, Turn] = defaultdict(Turn)  # by device
+from .timing import Tuning
 
 
 class Warmup:
@@ -58,7 +55,7 @@ class Miss(Warmup):
         self.has_own_key = key is None or self.state.has_own_key
         self.caches_results = getattr(tuner, "cache_results", False)
         self.is_nested = fact(Miss, False)
-        self.until_settled, self.timing_turn = ExitStack(), ExitStack()
+        self.until_settled = ExitStack()
         self.pruned: Any = None  # if we have asked for it before Triton did
         self.valid: list[Any] = []
         self.described: Launch | None = None
@@ -67,7 +64,7 @@ class Miss(Warmup):
 
     def launch(self, stock: Callable[..., Any]) -> Any:
         run = partial(stock, self.tuner, *self.args, **self.kwargs)
-        with cold_call(self.tuner, self), Work({Miss: True}), self.until_settled, self.until_timed, self.timing_turn:
+        with cold_call(self.tuner, self), Work({Miss: True}), self.until_settled, self.until_timed:
             if self.has_own_key:
                 return run()
             self._wait_for_key()
@@ -88,7 +85,7 @@ class Miss(Warmup):
     def _wait_for_key(self) -> None:
         if "autotune-lock" in self.patches and not self.is_nested:  # the key's tuner may want a turn that we hold
             turn = self.state.unsettled.setdefault(self.key, Turn())
-            self.until_settled.enter_context(turn.take(_wait))
+            self.until_settled.enter_context(turn.take(lambda lock: devices.wait_a_while(lock.acquire)))
             self.until_settled.callback(self.state.unsettled.pop, self.key, None)
             self.state.unsettled[self.key] = turn  # the previous holder has removed it
 
@@ -150,26 +147,18 @@ class Miss(Warmup):
         if self.is_timing:
             return
         self.is_timing = True
+        if len(configs) == 1 and not versions.TIMES_A_LONE_CONFIG.holds():
+            return
+        device = parallel.device_of(self.tuner, in_parallel="parallel-compile" in self.patches)
+        tuning = Tuning(device, takes_turns="autotune-lock" in self.patches)
+        self.until_timed.enter_context(tuning)
         request = partial(self.tuner.fn.run, *self.args, **self.kwargs | {"warmup": True})
-        self._compile(configs, request, self._without_turn)
-        if len(configs) != 1 or versions.TIMES_A_LONE_CONFIG.holds():
-            self._take_turn()
-
-    def _take_turn(self) -> None:
-        if "autotune-lock" in self.patches:
-            self.timing_turn.enter_context(_timing[parallel.device_of(self.tuner)].take(_wait))
-
-    def _without_turn(self) -> ExitStack:
-        later = ExitStack()
-        if self.thread == get_ident() and fact(_timing[parallel.device_of(self.tuner)]):
-            self.timing_turn.close()
-            later.callback(self._take_turn)
-        return later
+        self._compile(configs, request, tuning.stepping_aside)
+        tuning.take_turn()
 
     def settle(self) -> None:
         if self.thread != get_ident():
             return
-        self.timing_turn.close()
         self.until_timed.close()
         started, self.missed_at = self.missed_at, None
         if started is None:
@@ -186,24 +175,3 @@ class Miss(Warmup):
             if self.caches_results and not self.is_timing and decide.asked_for(pins_too=False):
                 self._reset_arguments(winner)  # as those will, who replay or adopt it
         self.until_settled.close()
-
-
-def _wait(lock: ForkSafeLock) -> bool:
-    if lock.acquire(0):
-        return True
-    patience = options.current.autotune_wait
-    if not patience or _hooks_may_wait_for_us():
-        return False
-    if lock.acquire(patience):
-        return True
-    problems.warn_once(
-        f"waited {patience:g} s (AUTOPATCH_AUTOTUNE_WAIT) for another thread's Triton tuning, and went on beside it. "
-        "Results stay right, but timings may be disturbed."
-    )
-    return False
-
-
-def _hooks_may_wait_for_us() -> bool:
-    """Those of the tuning that we would wait for, if they compile or trace."""
-    lock: Any = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
-    return bool(fact(COMPILE) or fact(TRACE) or (hasattr(lock, "_is_owned") and lock._is_owned()))

@@ -11,12 +11,15 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 from ..core import options, ranks
 from ..core.cpus import usable_cpus
 from ..core.locks import after_fork
+from . import timing
 
 MOST_THREADS = 16
 # With any of these, someone watches the compiler, and sees what stock shows.
@@ -50,16 +53,16 @@ class _Compiles:
     def __init__(self, aside: Callable[[], Any]) -> None:
         self.wanted: dict[Any, tuple[Callable[[], Any], list[Callable[[Any], None]]]] | None = {}
         self.failed: dict[Any, Exception] = {}
-        self._aside = aside
+        self._aside, self._thread = aside, threading.get_ident()
 
-    def submit(self, key: Any, compile: Callable[[], Any], cache: Callable[[Any], None], *_: object) -> Any:
+    def submit(self, key: Any, compile: Callable[[], Any], keep: Callable[[Any], None], *_: object) -> Any:
         if self.wanted is not None:
-            self.wanted.setdefault(key, (compile, []))[1].append(cache)
+            self.wanted.setdefault(key, (compile, []))[1].append(keep)
             raise _Noted
         if key in self.failed:
             raise self.failed.pop(key)
-        with self._aside():  # it was left for the timing, and others may time meanwhile
-            cache(kernel := compile())
+        with self._aside() if self._thread == threading.get_ident() else nullcontext():
+            keep(kernel := compile())
         return kernel
 
 
@@ -87,7 +90,9 @@ def compiled(
             with suppress(Exception):  # the timing will meet any error again, in its place
                 request(**config.all_kwargs())
         wanted, compiles.wanted = compiles.wanted or {}, None
-        _compile_all(wanted, compiles.failed, len(ahead), will_launch=aside is not None)
+        if wanted:
+            with timing.compiling():
+                _compile_all(wanted, compiles.failed, len(ahead), will_launch=aside is not None)
         if slot and len(ahead) == len(configs) and not compiles.failed and configs:
             token = slot.reset(token)  # nothing is left, and a hook may want the place for a mode of its own
         yield
@@ -98,8 +103,6 @@ def compiled(
 
 
 def _compile_all(wanted: dict[Any, Any], failed: dict[Any, Exception], grid_size: int, *, will_launch: bool) -> None:
-    if not wanted:
-        return
     driver, queue, mine = _triton().runtime.driver.active, deque(wanted.items()), list[threading.Thread]()
     device, target = driver.get_current_device(), driver.get_current_target()
     expected = _triton().runtime.errors.PTXASError, _triton().compiler.errors.CompileTimeAssertionFailure
@@ -107,14 +110,14 @@ def _compile_all(wanted: dict[Any, Any], failed: dict[Any, Exception], grid_size
 
     def compile_one() -> None:
         with suppress(Exception):  # the queue is empty, or the timing compiles this one again and raises as stock does
-            key, (compile, caches) = queue.popleft()
+            key, (compile, keepers) = queue.popleft()
             try:
                 kernel = compile()
             except expected as error:
                 failed[key] = error
                 return
-            for cache in caches:
-                cache(kernel)
+            for keep in keepers:
+                keep(kernel)
             if next(needs_launcher, False):  # up to Triton 3.6 this compiles C code, which serves the whole grid
                 driver.launcher_cls(kernel.src, kernel.metadata)
 
@@ -142,6 +145,14 @@ def _compile_all(wanted: dict[Any, Any], failed: dict[Any, Exception], grid_size
         for thread in mine:
             thread.join()
         _helpers.difference_update(mine)
+
+
+@cache
+def _start_triton() -> None:
+    """Before its first compile Triton builds its driver and hashes itself, for half a second each. Do both at once."""
+    with suppress(Exception), ThreadPoolExecutor(1) as pool:  # the launch will meet any error again
+        pool.submit(_triton().runtime.cache.triton_key)
+        _triton().runtime.driver.active.get_current_device()
 
 
 def _pool_size() -> int:
@@ -174,6 +185,10 @@ def _jit_function(tuner: Any) -> Any:
     return inner if getattr(getattr(inner, "run", None), "__func__", None) is autotuner.JITFunction.run else None
 
 
-def device_of(tuner: Any) -> Any:
-    """None for a kernel that needs no driver."""
-    return _triton().runtime.driver.active.get_current_device() if _jit_function(tuner) else None
+def device_of(tuner: Any, *, in_parallel: bool) -> Any:
+    """A kernel that needs no driver counts as on the first."""
+    if _jit_function(tuner) is None:
+        return 0
+    if in_parallel and _pool_size() > 1:
+        _start_triton()
+    return _triton().runtime.driver.active.get_current_device()

@@ -16,7 +16,7 @@ from ..core import versions
 from ..core.edits import Edits, Untested, expect, expect_function
 from ..core.own_frames import never_compiled
 from ..settings.threads import follow_helpers
-from . import cache_io, foreign_runs
+from . import cache_io, foreign_runs, timing
 from .miss import Miss, Warmup
 from .plan import NO_DTYPE, Plan
 from .state import PerThread, by_tuner_id, call_on, make_private, state_of
@@ -49,6 +49,7 @@ def for_lock(triton: Any, edits: Edits) -> None:
     run = wrap(triton, edits)
     make_private(triton.runtime.Autotuner, edits)
     follow_helpers(edits)
+    timing.wrap_benchmark(triton.testing, edits)
     edits.set(run, "serialized", True)  # tells fla not to add its own global lock
 
 

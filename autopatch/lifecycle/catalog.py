@@ -29,8 +29,10 @@ CONFIG = "torch.utils._config_module"
 CONVERT_FRAME = "torch._dynamo.convert_frame"
 HEURISTICS = "torch._inductor.runtime.triton_heuristics"
 SYMBOLIC_TRACE = "torch.fx._symbolic_trace"
+TREES = "torch._inductor.cudagraph_trees"
 FRAMES = "CatchErrorsWrapper.__call__, ConvertFrameAssert.__call__"
 HELPERS = "Thread.start, Thread._bootstrap_inner, ThreadPoolExecutor.submit"
+CAPTURES = f"CUDAGraphTreeManager.__init__, run_eager, record_function, {HELPERS}"
 LAUNCHES = "Autotuner.run, warmup, prune_configs, check_disk_cache, configs_timings, __getitem__"
 
 PATCHES = (
@@ -145,9 +147,23 @@ PATCHES = (
     Patch(
         "cudagraph-threads",
         "reduce-overhead works on any thread",
-        f"cudagraph_trees.get_obj, CUDAGraphTreeManager.__init__, run_eager, record_function, {HELPERS}",
-        on("compile.cudagraphs", "torch._inductor.cudagraph_trees"),
+        f"cudagraph_trees.get_obj, {CAPTURES}",
+        on("compile.cudagraphs:for_threads", TREES),
         versions.CUDA_GRAPHS_ON_ONE_THREAD,
+    ),
+    Patch(
+        "cudagraph-sharing",
+        "each caller of a CUDA graph gets its answer",
+        f"cudagraphify_impl, reset_cudagraph_trees, GenerationTracker.generation, get_curr_generation, {CAPTURES}",
+        on("compile.cudagraphs:for_sharing", TREES),
+    ),
+    Patch(
+        "capture-turns",
+        "a capture and a tuning do not overlap",
+        f"torch.cuda.graph.__enter__, __exit__, CachingAutotuner.bench, {CAPTURES}",
+        on("compile.cudagraphs:for_users_captures", "torch.cuda.graphs")
+        + on("compile.cudagraphs:wrap_cold_steps", TREES)
+        + on("kernels.inductor_tuner:for_captures", HEURISTICS),
     ),
     Patch(
         "inductor-autotune-lock",
@@ -173,7 +189,7 @@ PATCHES = (
     Patch(
         "autotune-lock",
         "Triton's autotuner is safe from threads",
-        f"{LAUNCHES}, nargs, restore_copies, best_config, bench_time, serialized, {HELPERS}",
+        f"{LAUNCHES}, nargs, restore_copies, best_config, bench_time, serialized, triton.testing.do_bench, {HELPERS}",
         on("kernels.tuner:for_lock", "triton"),
     ),
     Patch(

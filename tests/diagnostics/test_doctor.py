@@ -30,7 +30,9 @@ def test_a_healthy_installation():
     assert findings["options"] == {"AUTOPATCH_RECOMPILE_LIMIT": "2"}
     assert {"autopatch", "python", "torch", "triton"} <= findings["versions"].keys()
     assert {patch["state"] for patch in findings["patches"]} == {"applied", "not needed"}
-    assert [probe["on"] for probe in findings["probes"]] == ["pass"] * len(PROBES)
+    assert [probe["on"] for probe in findings["probes"]] == [
+        "skip" if probe.name == "cudagraph_callers" else "pass" for probe in PROBES
+    ]
     assert {"autotune_race", "compile_once"} <= {p["name"] for p in findings["probes"] if p["off"] == "fail"}
 
 

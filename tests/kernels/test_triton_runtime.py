@@ -113,14 +113,15 @@ def test_no_thread_sees_a_half_loaded_kernel():
 
 
 def test_a_kernel_gets_its_function_before_its_launcher():
-    def note(kernel, name, value):
-        object.__setattr__(kernel, name, value)
-        if kernel is loading and name in ("run", "_run"):
-            functions.append(kernel.function)
+    class Noting(dict):
+        def __setitem__(self, name, value):
+            super().__setitem__(name, value)
+            if name == ("_run" if TRITON >= (3, 5) else "run"):
+                functions.append(self["function"])
 
     fake_gpu()
     loading, functions = sample_kernels.write_block_size.warmup(torch.zeros(1), 1, 16, grid=(1,)), []
-    type(loading).__setattr__ = note
+    loading.__dict__ = Noting(run=None, **vars(loading))  # as inductor unpickles it, with a `run` beside the property
     loading._init_handles()
     assert functions == [77]
 

@@ -1,15 +1,13 @@
 """What only a GPU can show. The allocator test needs compute capability 9.0."""
 
-import contextlib
 import hashlib
-import threading
 from importlib.util import find_spec
 
 import pytest
 import sample_kernels
 import torch
 import triton
-from support import LONGEST_PROCESS, Pause, Task, on_thread, our_calls, output_of, start, together
+from support import LONGEST_PROCESS, on_thread, our_calls, output_of, start, together
 
 import autopatch
 
@@ -125,19 +123,6 @@ def test_our_calls_do_not_grow_with_a_graphs_kernels():
     assert calls(1) == calls(8)
 
 
-def test_reduce_overhead_from_any_thread_with_backward():
-    def train(function):
-        for _ in range(4):
-            x = torch.ones(64, device="cuda", requires_grad=True)
-            function(x).sum().backward()
-            torch.testing.assert_close(x.grad, 2 * x.detach().cos())
-
-    warm = torch.compile(lambda x: 2 * x.sin(), mode="reduce-overhead")
-    train(warm)
-    for function in (warm, torch.compile(lambda x: x.sin() + x.sin(), mode="reduce-overhead")):
-        Task(train, function).result(LONGEST_PROCESS)
-
-
 def delta_rule_from_eight_threads():
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from fla.ops.gated_delta_rule.naive import naive_recurrent_gated_delta_rule
@@ -186,43 +171,3 @@ def test_ligers_kernels_from_four_threads():
     mlp._swiglu_kernel_forward.configs = mlp._swiglu_kernel_forward.configs[::11]
     together(4, client, LONGEST_PROCESS)
     assert total("tuned") == 2
-
-
-def limit(reason):
-    return pytest.mark.xfail(strict=True, reason=f"{reason}; see docs/limits.md")
-
-
-@pytest.mark.harmless
-@pytest.mark.parametrize("careful", [True, pytest.param(False, marks=limit("a CUDA graph has one output buffer"))])
-def test_two_threads_replay_one_cuda_graph(careful):
-    def request(value):
-        with lock if careful else contextlib.nullcontext():
-            out = function(torch.full((64,), value, device="cuda"))
-            out = out.clone() if careful else out
-        return pause(out)[0].item()
-
-    function, lock, pause = torch.compile(lambda x: x + 1, mode="reduce-overhead"), threading.Lock(), Pause()
-    for _ in range(4):
-        function(torch.zeros(64, device="cuda"))
-    first = Task(request, 10.0)
-    with pause:
-        assert on_thread(request, 20.0) == 21
-    assert first.result() == 11
-
-
-@pytest.mark.harmless
-@pytest.mark.parametrize("warm", [True, pytest.param(False, marks=limit("a tuning synchronizes the device"))])
-def test_a_launch_during_another_threads_capture(warm):
-    def capture():
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-            result = pause(x + 1) + 1
-        graph.replay()
-        return result.item()
-
-    kernel, pause = autotuned(sample_kernels.write_block_size, (16, 32)), Pause()
-    x, out = torch.ones(1, device="cuda") + 1, torch.zeros(1, device="cuda")
-    kernel[(1,)](out, 2 if warm else 3)
-    capturing = Task(capture)
-    with pause:
-        on_thread(kernel[(1,)], out, 2)
-    assert capturing.result() == 4

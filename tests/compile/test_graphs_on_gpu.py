@@ -1,0 +1,185 @@
+"""mode="reduce-overhead" from many threads, on a real GPU."""
+
+import gc
+import json
+import logging.handlers
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
+
+import pytest
+import sample_kernels
+import torch
+import triton
+from support import LONGEST_PROCESS, Pause, Task, on_thread, together
+from torch._inductor import cudagraph_trees
+
+pytestmark = pytest.mark.gpu(TORCHINDUCTOR_COMPILE_THREADS=1)
+
+
+def graphed(function, **options):
+    return torch.compile(function, mode="reduce-overhead", **options)
+
+
+def full(value, *shape):
+    return torch.full(shape or (64,), float(value), device="cuda")
+
+
+def count_recordings():
+    def counted(*args, **kwargs):
+        recordings.append(None)
+        return init(*args, **kwargs)
+
+    recordings, init, cudagraph_trees.CUDAGraphNode.__init__ = [], cudagraph_trees.CUDAGraphNode.__init__, counted
+    return recordings
+
+
+def broken_in_two(x):
+    first = x + 1
+    torch._dynamo.graph_break()
+    return (x * 2) @ torch.eye(x.shape[1], device="cuda") + first
+
+
+@pytest.mark.parametrize("start", ["cold", "warmed on main", "own streams"])
+def test_a_pool_serves_two_models_and_two_shapes(start):
+    def request(number):
+        model, reference = models[number % 2]
+        with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream() if start == "own streams" else None):
+            x = full(number % 97, 4 + number // 2 % 2, 16)
+            answer = model(x), reference(x)
+            torch.cuda.current_stream().synchronize() if start == "own streams" else None
+            return answer
+
+    layers = torch.nn.Linear(16, 16), torch.nn.Unflatten(1, (1, 16)), torch.nn.Conv1d(1, 2, 3)
+    net = torch.nn.Sequential(*layers).cuda()
+    models = [(graphed(net, dynamic=False), net), (graphed(broken_in_two, dynamic=True), broken_in_two)]
+    for number in range(16 if start == "warmed on main" else 0):
+        request(number)
+    for got, expected in list(ThreadPoolExecutor(8).map(request, range(2000))):
+        torch.testing.assert_close(got, expected, atol=0.1, rtol=1e-2)
+
+
+def test_the_first_callers_output_outlasts_other_threads_calls_and_a_reset():
+    function, before = graphed(lambda x: x + 1), torch.cuda.memory_reserved()
+    for _ in range(4):
+        mine = function(full(1, 2**24))
+    theirs = [on_thread(function, full(value, 2**24)) for value in range(5)]
+    on_thread(torch.compiler.reset)
+    gc.collect(), torch.cuda.empty_cache()
+    scribbles = [full(-1, 2**24) for _ in range(8)]
+    assert [output.mean().item() for output in (mine, *theirs)] == [2, 1, 2, 3, 4, 5]
+    del mine, theirs, scribbles
+    gc.collect(), torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < 2**25
+
+
+@pytest.mark.harmless
+def test_one_thread_gets_no_copy():
+    function = graphed(lambda x: x + 1)
+    addresses = [function(full(value)).data_ptr() for value in range(3)]
+    kept = function(full(3))
+    assert (function(full(4)).data_ptr(), kept.data_ptr()) == (addresses[-1],) * 2
+
+
+def test_a_thousand_threads_add_no_memory_and_no_recording():
+    function, recordings, sizes = graphed(lambda x: x @ x), count_recordings(), []
+    for value in range(1000):
+        assert on_thread(function, full(value % 8, 256, 256))[0, 0] == 256 * (value % 8) ** 2
+        sizes.append((torch.cuda.memory_reserved(), len(recordings)))
+    assert sizes[10] == sizes[-1]
+
+
+def test_threads_with_a_model_each_keep_off_each_others_steps():
+    def own_model(x):
+        first = x + 1
+        pause()
+        return first * 2 + x
+
+    pause, model, other = (
+        torch.compiler.disable(lambda: on_thread(other, full(0))),
+        graphed(own_model),
+        graphed(torch.neg),
+    )
+    assert [model(full(value))[0].item() for value in range(5)] == [2, 5, 8, 11, 14]
+
+
+def train(function, value, steps=6):
+    for step in range(steps):
+        x = full(value + step).requires_grad_()
+        function(x).sum().backward()
+        torch.testing.assert_close(x.grad, 2 * x.detach().cos())
+
+
+def test_training_keeps_its_graphs_on_one_thread_and_after_a_hand_over():
+    function, recordings = graphed(lambda x: 2 * x.sin()), count_recordings()
+    logging.getLogger("autopatch").addHandler(said := logging.handlers.BufferingHandler(99))
+    train(function, 0)
+    assert len(recordings) == 2
+    Task(train, function, 1).result(LONGEST_PROCESS)
+    assert (len(recordings), said.buffer) == (4, [])
+
+
+def test_threads_that_train_one_graph_at_once_get_right_gradients_and_one_warning():
+    function, recordings = graphed(lambda x: 2 * x.sin()), count_recordings()
+    logging.getLogger("autopatch").addHandler(said := logging.handlers.BufferingHandler(99))
+    together(6, lambda index: train(function, 10 * index, 100), LONGEST_PROCESS)
+    assert (["without CUDA graphs" in record.getMessage() for record in said.buffer], len(recordings) < 10) == (
+        [True],
+        True,
+    )
+
+
+@torch.library.custom_op("tests::pausing", mutates_args=())
+def pausing(x: torch.Tensor) -> torch.Tensor:
+    return (IN_CAPTURE(x) if torch.cuda.is_current_stream_capturing() else x) + 1
+
+
+pausing.register_fake(torch.empty_like)
+IN_CAPTURE = Pause()
+
+
+@pytest.mark.parametrize("whose", ["user", "inductor"])
+def test_a_tuning_waits_for_another_threads_capture(whose):
+    def users():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            result = pausing(x)
+        graph.replay()
+        return result.item()
+
+    x, out, function = full(2, 1), full(0, 1), graphed(lambda x: pausing(x))
+    kernel = triton.autotune([triton.Config({"B": b}) for b in (16, 32)], ["n"])(sample_kernels.write_block_size)
+    kernel[(1,)](out, 3), function(x), pausing(x)
+    capturing = Task(users if whose == "user" else lambda: [function(x).item() for _ in range(3)][-1])
+    with IN_CAPTURE:
+        tuning = Task(kernel[(1,)], out, 2).run_until("work.py:until_free")
+    assert (capturing.result(), tuning.exception(LONGEST_PROCESS)) == (3, None)
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
+def test_a_threaded_http_server():
+    from transformers import GPT2Config, GPT2Model
+
+    def embed(model, token):
+        with torch.no_grad():
+            return model(torch.full((1, 8), token, device="cuda")).last_hidden_state[0, -1]
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            answer = embed(compiled, int(self.path[1:])).tolist()
+            self.send_response(200), self.end_headers(), self.wfile.write(json.dumps(answer).encode())
+
+        def log_message(self, *args):
+            pass
+
+    def ask(token):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return torch.tensor(json.load(direct.open(f"http://127.0.0.1:{server.server_port}/{token}")))
+
+    model = GPT2Model(GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=100, use_cache=False)).cuda().eval()
+    expected = [embed(model, token).cpu() for token in range(100)]
+    compiled, server = graphed(model), ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    for number, answer in enumerate(ThreadPoolExecutor(8).map(ask, [*range(100)] * 5)):
+        torch.testing.assert_close(answer, expected[number % 100], atol=1e-3, rtol=1e-3)
