@@ -8,4 +8,5 @@ GROUPS = {
 
 for word in sys.argv[1:] or ["cpu"]:
     for name in GROUPS.get(word, [word]):
-        import_module(f"benchmarks.{name}").main()
+        module, _, part = name.partition(":")
+        getattr(import_module(f"benchmarks.{module}"), part or "main")()

@@ -60,7 +60,7 @@ def count_compiles(contender, begin):
     return len(compiles)
 
 
-def winners(contender, n, rounds=6):
+def winners(contender, n, rounds=5):
     """Each tuning's winner, as its time over the best config's, both by the quiet tunings."""
 
     def tune():
@@ -88,18 +88,28 @@ def cold(function, contender, *arguments):
         return call(function, contender, *arguments, TRITON_CACHE_DIR=cache)
 
 
-def main():
+def crowds():
     for label, threads, target in (("one kernel, 12 configs", 1, 0.45), ("eight threads, eight kernels", 8, 0.8)):
         pairs = [[cold(first_launches, contender, threads) for contender in (OURS, STOCK)] for _ in range(2)]
         note = ", ".join(f"{ours:.1f} against {stock:.1f} s" for ours, stock in pairs)
         show(f"first launch, {label}", median(ours / stock for ours, stock in pairs), target, note)
+
+
+def ranks():
     for contender, target in ((OURS, 2), (STOCK, None)):
         with tempfile.TemporaryDirectory() as cache:
             job = {"TRITON_CACHE_DIR": cache, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4}
             begin = time.time() + 9
-            ranks = [start(count_compiles, contender, begin, RANK=rank, **job) for rank in range(4)]
-            show(f"compiles by four ranks to one rank's: {contender}", sum(map(result_of, ranks)) / 12, target)
+            children = [start(count_compiles, contender, begin, RANK=rank, **job) for rank in range(4)]
+            show(f"compiles by four ranks to one rank's: {contender}", sum(map(result_of, children)) / 12, target)
+
+
+def disturbance():
     for n in (256, 2048):
         quiet, busy = cold(winners, OURS, n)
         note = f"quiet {dict(Counter(quiet))}, beside compiles {dict(Counter(busy))}"
         show(f"worst winner beside compiles to worst quiet one, {n} x {n}", max(busy) / max(quiet), 1.02, note)
+
+
+def main():
+    crowds(), ranks(), disturbance()

@@ -58,8 +58,15 @@ def eight_threads(contender):
     )
 
 
-def main():
+def alone():
     results = side_by_side(one_thread, [OURS], processes=1, rounds=100)
     show_all(results, dict.fromkeys(results, 1.01))
-    results = side_by_side(eight_threads, [OURS, NO_GRAPHS], processes=1, rounds=12)
+
+
+def crowded():
+    results = side_by_side(eight_threads, [OURS, NO_GRAPHS], processes=1, rounds=10)
     show_all(results, dict.fromkeys(results, 1))
+
+
+def main():
+    alone(), crowded()

@@ -1,5 +1,6 @@
 """Each contender is a process of its own. They take turns, so that a noisy moment hits all alike."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -59,16 +60,14 @@ def serve(cases):
 def side_by_side(worker, contenders, processes=3, rounds=40):
     """{case: {contender: (median ratio to stock, median microseconds)}}"""
     samples = defaultdict(lambda: defaultdict(list))
-    for _ in range(processes):
-        children = {contender: start(worker, contender) for contender in (STOCK, *contenders)}
-        names = [json.loads(child.stdout.readline()) for child in children.values()][0]  # noqa: RUF015
-        for turn in range(rounds):
-            for name in names:
-                for contender, child in list(children.items())[:: 1 if turn % 2 else -1]:
-                    print(name, file=child.stdin, flush=True)
-                    samples[name][contender].append(float(child.stdout.readline()))
-        for child in children.values():
-            child.communicate()
+    groups = [{contender: start(worker, contender) for contender in (STOCK, *contenders)} for _ in range(processes)]
+    names = [json.loads(child.stdout.readline()) for group in groups for child in group.values()][0]  # noqa: RUF015
+    for turn, children, name in itertools.product(range(rounds), groups, names):
+        for contender, child in list(children.items())[:: 1 if turn % 2 else -1]:
+            print(name, file=child.stdin, flush=True)
+            samples[name][contender].append(float(child.stdout.readline()))
+    for child in (child for group in groups for child in group.values()):
+        child.communicate()
     return {
         name: {
             contender: (median(a / b for a, b in zip(times, by[STOCK], strict=True)), median(times) * 1e6)

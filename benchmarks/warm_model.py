@@ -25,4 +25,4 @@ def warm_calls(contender):
 
 
 def main():
-    show_all(side_by_side(warm_calls, [OURS], processes=3, rounds=100), {"warm GPT-2 under inductor": 1.01})
+    show_all(side_by_side(warm_calls, [OURS], processes=7, rounds=60), {"warm GPT-2 under inductor": 1.01})

@@ -179,10 +179,10 @@ def _is_watched(jit: Any) -> bool:
 
 def _jit_function(tuner: Any) -> Any:
     """None where something lies between that might launch although it is asked only to compile."""
-    autotuner, inner = _triton().runtime.autotuner, tuner.fn
-    while type(inner) is autotuner.Heuristics:
+    runtime, inner = _triton().runtime, tuner.fn
+    while type(inner) is runtime.Heuristics:
         inner = inner.fn
-    return inner if getattr(getattr(inner, "run", None), "__func__", None) is autotuner.JITFunction.run else None
+    return inner if getattr(getattr(inner, "run", None), "__func__", None) is runtime.JITFunction.run else None
 
 
 def device_of(tuner: Any, *, in_parallel: bool) -> Any:

@@ -61,7 +61,7 @@ def for_fast_path(triton: Any, edits: Edits) -> None:
 
 
 def for_parallel_compile(triton: Any, edits: Edits) -> None:
-    expect(triton.runtime.autotuner, "Heuristics", "JITFunction")
+    expect(triton.runtime, "Heuristics", "JITFunction")
     wrap(triton, edits)
 
 
