@@ -48,8 +48,12 @@ def pytest_configure(config):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        starts_python = {"python", "call", "run"} & set(item.function.__code__.co_names) & vars(item.module).keys()
+        if not starts_python and not {"slow", "soak", "fresh", "gpu"} & {mark.name for mark in item.iter_markers()}:
+            item.add_marker("quick")
         if config.getoption("--prove") and not item.get_closest_marker("harmless"):
             item.add_marker(pytest.mark.xfail(strict=True, reason="autopatch is off"))
 

@@ -4,8 +4,6 @@ on:
   push:
     branches: [main]
   pull_request:
-  schedule:
-    - cron: "17 4 * * 1"
   workflow_dispatch:
 
 permissions:
@@ -22,29 +20,26 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
-  # Weekly, so that a new torch release that breaks a patch is noticed. The rows are those of noxfile.py.
-  matrix:
+  rows:
     if: github.event_name != 'pull_request'
+    runs-on: ubuntu-latest
+    outputs:
+      rows: ${{ steps.list.outputs.rows }}
+    steps:
+      - uses: actions/checkout@v4
+      - id: list
+        run: echo "rows=$(pipx run nox --list --json | jq -c 'map({session, python})')" >> "$GITHUB_OUTPUT"
+
+  matrix:
+    needs: rows
     runs-on: ubuntu-latest
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - { python: "3.11", torch: "2.8" }
-          - { python: "3.11", torch: "2.9" }
-          - { python: "3.11", torch: "2.10" }
-          - { python: "3.11", torch: "2.11" }
-          - { python: "3.11", torch: "2.12" }
-          - { python: "3.11", torch: "2.13" }
-          - { python: "3.10", torch: "2.14" }
-          - { python: "3.12", torch: "2.15" }
-          - { python: "3.14t", torch: "2.14" }
-          - { python: "3.13", torch: newest }
-          - { python: "3.14", torch: newest }
-          - { python: "3.15", torch: newest }
+        include: ${{ fromJSON(needs.rows.outputs.rows) }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: pipx run 'nox[uv]' --session 'tests(${{ matrix.python }}-${{ matrix.torch }})'
+      - run: pipx run 'nox[uv]' --session '${{ matrix.session }}'

@@ -2,13 +2,14 @@
 
 import os
 import re
+import runpy
 
 import pytest
 from support import ROOT
 
 from autopatch import AutopatchError
 from autopatch.core import options
-from autopatch.lifecycle.catalog import NAMES, PATCHES
+from autopatch.lifecycle.catalog import NAMES
 
 pytestmark = pytest.mark.harmless
 
@@ -62,6 +63,5 @@ def test_the_reference_lists_every_variable():
     assert [name for name in first_column("docs/variables.md") if name.isupper()] == list(options.VARIABLES)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/compatibility.md"])
-def test_the_docs_list_every_patch(page):
-    assert first_column(page) == [patch.name for patch in PATCHES]
+def test_the_page_of_patches_is_current():
+    assert runpy.run_path(ROOT / "docs/make_patches.py")["page"]() == (ROOT / "docs/patches.md").read_text()
