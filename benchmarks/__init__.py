@@ -1,1 +1,1 @@
-"""Ratios measured side by side: `python -m benchmarks cpu`, `gpu`, or the names of single modules."""
+"""Ratios measured side by side: `python -m benchmarks cpu`, `gpu`, or a part such as `cold_start:crowds`."""

@@ -47,9 +47,12 @@ def answer_new_lengths(contender, backend, threads):
     return time.perf_counter() - start, torch._dynamo.utils.counters["stats"]["unique_graphs"] - 1
 
 
-def main():
+def warm():
     results = side_by_side(warm_calls, [OURS], processes=5)
     show_all(results, {"warm x + 1": 1.02} | {name: 1.05 for name in results if "dynamic" in name})
+
+
+def crowded():
     for backend in ("aot_eager", "inductor"):
 
         def measure(contender, threads, backend=backend):
@@ -61,3 +64,7 @@ def main():
         for contender, target, (seconds, graphs) in ((OURS, 1.3, ours), (STOCK, None, stock)):
             note = f"{graphs} graphs; {seconds:.1f} against {alone:.1f} s"
             show(f"MiniLM on {backend}, 8 threads to stock's 1: {contender}", seconds / alone, target, note)
+
+
+def main():
+    warm(), crowded()

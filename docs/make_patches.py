@@ -19,7 +19,7 @@ def page():
     lines = [
         "# Patches\n",
         "<!-- Made from autopatch/lifecycle/catalog.py by docs/make_patches.py. -->\n",
-        "`AUTOPATCH_DISABLE=name` leaves a patch out, and `autopatch doctor` shows each one's [state](api.md#patch-states).\n",
+        "`AUTOPATCH_DISABLE=name` leaves a patch out. The doctor shows each one's [state](api.md#patch-states).\n",
         "| Patch | Purpose | Needed | What it changes |\n| --- | --- | --- | --- |",
         *rows,
         "\nPatches that change the same name share one wrapper. Two sets of names recur:\n",

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from ..core import devices
+from ..core import devices, tricks
 from ..core.edits import Edits, NotNeeded, expect, expect_function
 from ..core.work import Turn
 from ..settings.threads import follow_helpers
@@ -35,13 +35,13 @@ def for_threads(trees: Any, edits: Edits) -> None:
     native = sys.modules["torch"]._C
     expect(native, "_is_key_in_tls", "_stash_obj_in_tls")
     for name in _THREAD_STATE.keys() & vars(trees.local):  # what the import has stashed for this thread
-        graph_lanes.pay_for_stash(getattr(trees.local, name))
+        tricks.pay_for_stash(getattr(trees.local, name))
 
     @edits.replacing(trees, "get_obj")
     def get_or_make(local: Any, attr_name: str) -> Any:
         if not hasattr(local, attr_name) and not native._is_key_in_tls(attr_name):
             setattr(local, attr_name, state := _THREAD_STATE[attr_name]())
-            graph_lanes.stash(attr_name, state)
+            tricks.stash(attr_name, state)
         return get_obj(local, attr_name)
 
     wrap_cold_steps(trees, edits)

@@ -13,11 +13,10 @@ from typing import Any
 
 from ..core import tricks
 from ..core.edits import Declined, Edits, NotNeeded, expect, expect_function
-from ..core.work import Work, fact, own_works
+from ..core.work import Work, assign_fact, fact
 from ..settings.threads import follow_helpers
 from . import traces
 
-_ENDS_AT = "the value whose assignment ends this work"
 # The work in the process that has set a flag. Each warm call reads flags several times, and mostly this is empty.
 _autopatch_works: set[Work] = set()
 
@@ -67,15 +66,7 @@ def raised(flag: str) -> Iterator[None]:
 
 def _assign(flag: str, _: Any, value: bool) -> None:
     """torch and other libraries also assign the flags from outside, and later assign the old value."""
-    own = next((work for work in own_works() if flag in work.facts), None)
-    if own is None:
-        if value != (before := _autopatch_read(flag)):
-            _autopatch_works.add(Work({flag: value, _ENDS_AT: before}))
-    elif own.facts.get(_ENDS_AT) == value:
-        _autopatch_works.discard(own)
-        own.end()
-    else:
-        own.facts[flag] = value
+    assign_fact(flag, value, _autopatch_read(flag), _autopatch_works)
 
 
 def apply_to_compiler(compiler: Any, edits: Edits) -> None:

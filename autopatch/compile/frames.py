@@ -1,6 +1,6 @@
 """The two functions that every frame compile passes, one before dynamo's lock and one under it.
 
-Three patches have steps there: `settings-compile`, `compile-once` and `keep-global-state`.
+These patches have steps there: `settings-compile`, `compile-once`, `safe-reset` and `keep-global-state`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 from ..core.edits import Edits, expect, expect_function
 from ..core.own_frames import outside_caller
 from ..settings import context
-from . import function_limits, global_state, once
+from . import function_limits, global_state, once, resets
 
 
 def for_settings(convert_frame: Any, edits: Edits) -> None:
@@ -23,6 +23,11 @@ def for_settings(convert_frame: Any, edits: Edits) -> None:
 def for_compile_once(convert_frame: Any, edits: Edits) -> None:
     once.prepare(convert_frame, edits)
     _wrap(convert_frame, edits)
+
+
+def for_resets(dynamo: Any, edits: Edits) -> None:
+    resets.apply(dynamo, edits)
+    _wrap(dynamo.convert_frame, edits)
 
 
 def for_global_state(convert_frame: Any, edits: Edits) -> None:
@@ -49,6 +54,8 @@ def _wrap(convert_frame: Any, edits: Edits) -> None:
     def under_lock(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
         if skipped := _skip_if_disabled(convert_frame, frame):
             return skipped
+        if "safe-reset" in under_lock.patches:
+            resets.before_compile(frame.f_code, args[2] if len(args) > 2 else kwargs["frame_state"])
         convert = partial(stock_convert, self, frame, *args, **kwargs)
         if "keep-global-state" in under_lock.patches:
             convert = partial(global_state.keeping_others_changes, convert)

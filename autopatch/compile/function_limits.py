@@ -42,14 +42,3 @@ def _copy_with_limits(callback: Any, memo: dict[int, Any]) -> Any:
     vars(twin).update(copy.deepcopy(vars(callback), memo))
     carried[twin] = carried.get(callback, {})
     return twin
-
-
-def freeze_inductor(compile_fx: Any, edits: Edits) -> None:
-    """Lazy backward compiles and AOTInductor reach inductor without passing dynamo."""
-    require_per_context_settings(sys.modules["torch.utils._config_module"])
-    compile_inner = expect_function(compile_fx, "_compile_fx_inner")
-
-    @edits.replacing(compile_fx, "_compile_fx_inner")
-    def compile_with_frozen_settings(*args: Any, **kwargs: Any) -> Any:
-        with context.compiling({}):
-            return compile_inner(*args, **kwargs)

@@ -22,6 +22,8 @@ from ..core.work import COMPILE, TRACE, Turn, Work, fact, here
 from . import traces
 
 PATIENCE = 30.0  # the holder may be waiting for the very thread that wants a turn
+# By waiter and holder. Compiles wait for each other on stock too, and inductor hands no compile to another thread.
+_SAFE_WAITS = {("compile", "compile"), ("compile", "lowering"), ("lowering", "lowering")}
 
 _turn = Turn()
 _thread = threading.local()
@@ -39,12 +41,12 @@ def turn(activity: str) -> Iterator[None]:
 
 def _wait(activity: str, lock: ForkSafeLock) -> bool:
     while not lock.acquire(0):
-        both_compile = activity == lock.purpose == "compile"  # they wait for each other on stock torch too
-        if not both_compile and (hasattr(_thread, "gave_up") or (lock.purpose == "trace" and _is_autograd_thread())):
+        may_be_awaited = hasattr(_thread, "gave_up") or (lock.purpose == "trace" and _is_autograd_thread())
+        if may_be_awaited and (activity, lock.purpose) not in _SAFE_WAITS:
             return False
         if lock.acquire(PATIENCE):
             break
-        if not activity == lock.purpose == "compile":
+        if (activity, lock.purpose) not in _SAFE_WAITS:
             _thread.gave_up = True  # it may be a helper that we do not know of, so it never waits again
             problems.warn_once(
                 f"a {activity} waited {PATIENCE:g} s for another thread's {lock.purpose}, and went on beside it "

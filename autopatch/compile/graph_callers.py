@@ -55,7 +55,7 @@ def _find_caller() -> _Caller:
         if native._current_graph_task_id() != -1:  # this thread will run others' backward passes too
             caller.serves = caller.trains_without_graphs = True
         else:
-            graph_lanes.stash(_STASHED, caller)
+            tricks.stash(_STASHED, caller)
             _thread.caller = caller
     return caller
 

@@ -14,7 +14,6 @@ from contextvars import copy_context
 from functools import cache, partial
 from typing import Any
 
-from ..core import tricks, versions
 from ..core.locks import ForkSafeLock
 from ..core.work import here
 
@@ -24,18 +23,6 @@ changing = ForkSafeLock()  # which lanes there are, and who owns a graph
 _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
 _shared: dict[int, SharedLane] = {}
 _in_shared = threading.local()
-
-
-def pay_for_stash(state: object) -> None:
-    """In some releases the stash takes no reference, but drops one when its thread ends. That corrupts memory."""
-    if versions.STASH_DROPS_A_REFERENCE.holds():
-        tricks.add_reference(state)
-
-
-def stash(name: str, state: object) -> None:
-    """Where autograd's threads find it."""
-    pay_for_stash(state)
-    sys.modules["torch"]._C._stash_obj_in_tls(name, state)
 
 
 class Lane:

@@ -40,7 +40,7 @@ class _Compiles:
     """But for `noting_lookup`, used only under `compile_lock`."""
 
     def start(self, convert_frame: Any, native: Any, edits: Edits) -> None:
-        self._dynamo, self._stand_ins = convert_frame, StandIns(convert_frame, native, edits)
+        self._dynamo, self.stand_ins = convert_frame, StandIns(convert_frame, native, edits)
         self._entries, self._edits = native._debug_get_cache_entry_list, edits
         self._region = getattr(native, "get_eval_frame_isolate_recompiles_id", lambda: _DEFAULT_REGION)
         self._set_lru = getattr(native, "_set_lru_cache", None)  # from torch 2.10
@@ -56,11 +56,11 @@ class _Compiles:
         if lookup is None or self._dynamo.config.enable_compiler_collectives:
             return convert()
         self._wait_until_filed()
-        self._stand_ins.retire_used(frame.f_code)
+        self.stand_ins.retire_used(frame.f_code)
         if found := self._find(frame, lookup):
             code, guards, compile_id = found
             journal.count(journal.functions, journal.function_name(frame.f_code), duplicates_avoided=1)
-            stand_in, label = self._stand_ins.make(guards), f"Torch-Compiled Region: {compile_id}"
+            stand_in, label = self.stand_ins.make(guards), f"Torch-Compiled Region: {compile_id}"
             return self._dynamo.wrap_guarded_code(self._dynamo.GuardedCode(code, stand_in, compile_id, label))
         result = convert()
         if result.guarded_code is not None:

@@ -14,8 +14,11 @@ from typing import Any
 from ..core.edits import Edits, expect, expect_function
 
 
-def _never(_: object) -> bool:
-    return False
+def never_match(guards: Any, reason: str) -> None:
+    try:
+        guards.root.add_lambda_guard(lambda _: False, [reason], None)
+    except TypeError:  # older releases take no user stack
+        guards.root.add_lambda_guard(lambda _: False, [reason])
 
 
 class StandIns:
@@ -24,12 +27,11 @@ class StandIns:
         expect(guards, "DeletedGuardManagerWrapper", "CheckFunctionManager")
 
         class StandIn(guards.DeletedGuardManagerWrapper):  # type: ignore[misc, name-defined]
+            _autopatch_uncounted = True
+
             def __init__(self) -> None:
                 super().__init__("autopatch ran one waiting call through this entry")
-                try:
-                    self.root.add_lambda_guard(_never, [self.invalidation_reason], None)
-                except TypeError:  # older releases take no user stack
-                    self.root.add_lambda_guard(_never, [self.invalidation_reason])
+                never_match(self, self.invalidation_reason)
                 self.diff_guard_root = self.root  # what skip_guard_eval_unsafe checks
 
             def populate_diff_guard_manager(self) -> None:
@@ -49,20 +51,30 @@ class StandIns:
     def retire_used(self, code: Any) -> None:
         for entry in self._native._debug_get_cache_entry_list(code):
             if isinstance(entry.guard_manager, self._class) and entry.code is not None:
-                self._retire(entry.guard_manager)
+                self._retire(entry.guard_manager, entry.guard_manager)
 
-    def _retire(self, stand_in: Any) -> None:
+    def empty_all(self, code: Any) -> list[Any]:
+        """Make all its entries match nothing and count for nothing. Returns what a lookup may still be reading."""
+        parts = []
+        for entry in self._native._debug_get_cache_entry_list(code):
+            if entry.code is not None:
+                parts += [entry.code, guards := entry.guard_manager, guards.root, guards.diff_guard_root]
+                self._retire(guards, self._class())
+            entry.guard_manager._autopatch_uncounted = True
+        return parts
+
+    def _retire(self, guards: Any, stand_in: Any) -> None:
         """The entry drops its code, and lookups pass it without running a guard."""
         if hasattr(self._guards, "_invalidate_cache_entry"):  # newer releases
-            self._guards._invalidate_cache_entry(stand_in, stand_in)
-        elif stand_in.cache_entry is not None and stand_in.extra_state is not None:
-            stand_in.extra_state.invalidate(stand_in.cache_entry, stand_in)
+            self._guards._invalidate_cache_entry(guards, stand_in)
+        elif guards.cache_entry is not None and guards.extra_state is not None:
+            guards.extra_state.invalidate(guards.cache_entry, stand_in)
 
     def _leave_out_of_counts(self, convert_frame: Any, edits: Edits) -> None:
         compute_cache_size = expect_function(convert_frame, "compute_cache_size", "frame")
 
         def real(entries: list[Any]) -> list[Any]:
-            return [entry for entry in entries if not isinstance(entry.guard_manager, self._class)]
+            return [entry for entry in entries if not hasattr(entry.guard_manager, "_autopatch_uncounted")]
 
         @edits.replacing(convert_frame, "compute_cache_size")
         def count_real_entries(frame: Any, entries: Any, *total: int) -> Any:
@@ -79,7 +91,7 @@ class StandIns:
 
         @edits.replacing(guards, "get_guard_fail_reason")
         def reason_of_real_entry(guard_manager: Any, *args: Any, **kwargs: Any) -> Any:
-            return "" if isinstance(guard_manager, self._class) else get_reason(guard_manager, *args, **kwargs)
+            return "" if hasattr(guard_manager, "_autopatch_uncounted") else get_reason(guard_manager, *args, **kwargs)
 
     def _retire_with_original(self, manager_class: Any, edits: Edits) -> None:
         """Or the stand-ins would keep the compiled graph alive after its module is gone."""
@@ -88,5 +100,5 @@ class StandIns:
         @edits.replacing(manager_class, "invalidate")
         def invalidate_with_stand_ins(manager: Any, *args: Any, **kwargs: Any) -> None:
             for stand_in in getattr(getattr(manager, "guard_manager", None), "_autopatch_stand_ins", ()):
-                self._retire(stand_in)
+                self._retire(stand_in, stand_in)
             invalidate(manager, *args, **kwargs)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from . import versions
 from .edits import Edits
 
 
@@ -14,6 +16,18 @@ def add_reference(native: object) -> None:
     import ctypes
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
+
+
+def pay_for_stash(state: object) -> None:
+    """In some releases torch's stash takes no reference, but drops one when its thread ends. That corrupts memory."""
+    if versions.STASH_DROPS_A_REFERENCE.holds():
+        add_reference(state)
+
+
+def stash(name: str, state: object) -> None:
+    """Where autograd's threads find it. Once for each thread and name."""
+    pay_for_stash(state)
+    sys.modules["torch"]._C._stash_obj_in_tls(name, state)
 
 
 def swap_code(function: Any, donor: Any, edits: Edits) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 from .locks import ForkSafeLock, after_fork
 
 TRACE, COMPILE = "trace", "compile"  # facts that several folders ask for
+_ENDS_AT = "the value whose assignment ends this work"
 
 
 class Work:
@@ -61,6 +62,19 @@ def fact(key: object, default: Any = None, among: Works | None = None) -> Any:
         if key in (facts := work.facts):
             return facts[key]
     return default
+
+
+def assign_fact(key: object, value: Any, current: Any, under_way: set[Work]) -> None:
+    """For a global that upstream assigns, and later assigns back. In between, it is a fact of this thread's work."""
+    own = next((work for work in own_works() if key in work.facts), None)
+    if own is None:
+        if value != current:
+            under_way.add(Work({key: value, _ENDS_AT: current}))
+    elif own.facts.get(_ENDS_AT, _ENDS_AT) == value:
+        under_way.discard(own)
+        own.end()
+    else:
+        own.facts[key] = value
 
 
 class Turn:

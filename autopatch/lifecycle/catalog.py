@@ -29,6 +29,7 @@ CONFIG = "torch.utils._config_module"
 CONVERT_FRAME = "torch._dynamo.convert_frame"
 HEURISTICS = "torch._inductor.runtime.triton_heuristics"
 SYMBOLIC_TRACE = "torch.fx._symbolic_trace"
+COMPILE_FX = "torch._inductor.compile_fx"
 TREES = "torch._inductor.cudagraph_trees"
 FRAMES = "CatchErrorsWrapper.__call__, ConvertFrameAssert.__call__"
 HELPERS = "Thread.start, Thread._bootstrap_inner, ThreadPoolExecutor.submit"
@@ -67,7 +68,7 @@ PATCHES = (
         "one compile sees one set of values",
         f"{FRAMES}, CatchErrorsWrapper.__init__, __deepcopy__, _compile_fx_inner",
         on("compile.frames:for_settings", CONVERT_FRAME, CONFIG, "torch._dynamo.config")
-        + on("compile.function_limits:freeze_inductor", "torch._inductor.compile_fx", CONFIG),
+        + on("compile.inductor_entries:for_settings", COMPILE_FX, CONFIG),
         versions.SETTINGS_PER_CONTEXT,
         requires="settings-store",
     ),
@@ -89,6 +90,20 @@ PATCHES = (
         "threads that miss together compile once",
         f"{FRAMES}, compute_cache_size, get_guard_fail_reason, CheckFunctionManager.invalidate, _set_lru_cache",
         on("compile.frames:for_compile_once", CONVERT_FRAME, "torch._dynamo.guards"),
+    ),
+    Patch(
+        "safe-reset",
+        "reset() does not crash other threads' calls",
+        f"reset_code, {FRAMES}",
+        on("compile.frames:for_resets", "torch._dynamo", CONVERT_FRAME, "torch._dynamo.guards"),
+        requires="compile-once",
+    ),
+    Patch(
+        "stance-blocks",
+        "a worker's set_stance block is its own",
+        f"set_stance.__enter__, __exit__, _set_stance, _get_error_on_graph_break, _set_error_on_graph_break, {HELPERS}",
+        on("compile.stances", "torch._dynamo.decorators", "torch._dynamo.eval_frame")
+        + on("compile.stances:apply_to_graph_breaks", "torch._dynamo.utils"),
     ),
     Patch(
         "limit-report",
@@ -130,6 +145,14 @@ PATCHES = (
         "an FX trace does not disturb other threads",
         f"Tracer.trace, _Patcher.patch_method, compile_lock, {HELPERS}",
         on("compile.tracer:for_turns", SYMBOLIC_TRACE) + on("compile.fx_turns:apply_to_dynamo", CONVERT_FRAME),
+    ),
+    Patch(
+        "inductor-turns",
+        "threads can call inductor directly",
+        "compile_fx, _compile_fx_inner, _AutogradBackwardCompiler.get_or_compile",
+        on("compile.inductor_entries:for_turns", COMPILE_FX)
+        + on("compile.inductor_entries:for_backward", "torch._functorch._aot_autograd.runtime_wrappers"),
+        requires="fx-turns",
     ),
     Patch(
         "fx-lazy-code",

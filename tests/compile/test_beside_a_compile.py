@@ -15,6 +15,7 @@ import torch
 from functorch.compile import nop
 from support import LONG, Pause, Task, call, messages, on_thread, wait_until
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.comptime import comptime
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch_support import AT_COMPILE_LOCK, AT_TURN_LOCK, TORCH, Backend, new_function
 
@@ -232,6 +233,35 @@ def test_a_compile_keeps_what_another_thread_set_meanwhile(state, fails):
     with pause:
         write(during)
     assert (compiling.exception(LONG) is not None, read()) == (fails, during)
+
+
+@pytest.mark.parametrize("times", [1, 3])
+def test_a_graph_that_was_traced_under_a_passing_dtype_is_not_kept(times):
+    def set_dtype(dtype):
+        if len(backend.graphs) < times:
+            loader.apply(torch.set_default_dtype, [dtype])
+
+    def scale(x):
+        comptime(lambda _: SET_DTYPE[0](torch.bfloat16))
+        factor = torch.tensor(1.001, dtype=torch.get_default_dtype())
+        comptime(lambda _: SET_DTYPE[0](torch.float32))
+        return x * factor
+
+    SET_DTYPE.append(set_dtype)
+    backend, loader = Backend(), multiprocessing.pool.ThreadPool(1)
+    function = torch.compile(scale, backend=backend)
+    function(X)
+    assert (function(X), len(backend.graphs)) == (1.001 * X, times + 1)
+
+
+SET_DTYPE = []
+
+
+@pytest.mark.harmless
+def test_setting_the_dtype_that_is_in_force_costs_no_compile():
+    pool = multiprocessing.pool.ThreadPool(1)
+    backend = Backend(lambda: pool.apply(torch.set_default_dtype, [torch.float32]))
+    assert (torch.compile(new_function(), backend=backend)(X), len(backend.graphs)) == (2, 1)
 
 
 def test_a_compile_is_tried_again_if_the_dtype_changes_just_as_it_ends():

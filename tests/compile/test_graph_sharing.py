@@ -109,6 +109,7 @@ def test_a_reset_on_any_thread_waits_for_calls_and_keeps_the_pool_for_their_outp
         assert not reset.done()
     reset.result(), gc.collect()
     assert (TREES[0].graph, call.result()[0][0], pool() is not None) == (None, 2, True)
+    call.thread.join()
     del call
     gc.collect()
     assert (pool(), function(2)[0][0]) == (None, 3)

@@ -26,12 +26,10 @@ def gradient(function, value):
     return torch.autograd.grad(function(x), x)[0].item()
 
 
-@pytest.mark.parametrize("same_graph", [True, False])
-def test_two_backward_compiles_overlap(same_graph):
-    function = square(pause := Pause())
-    task = Task(gradient, function, 3)
+def test_two_backward_compiles_overlap():
+    task = Task(gradient, square(pause := Pause()), 3)
     with pause:
-        assert on_thread(gradient, function if same_graph else square(int), 4) == 8
+        assert on_thread(gradient, square(int), 4) == 8
     assert task.result() == 6
 
 

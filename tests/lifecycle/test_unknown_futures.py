@@ -91,7 +91,11 @@ def test_a_changed_signature_declines():
 def test_on_untested_releases_mirroring_patches_stand_aside_and_only_a_limit_hit_says_so(caplog):
     torch.__version__, triton.__version__ = type(torch.__version__)("2.99.0"), "3.99.0"
     restart(AUTOPATCH_STRICT=1, AUTOPATCH_RECOMPILE_LIMIT=1)
-    assert [name for name, state in states().items() if state == "declined"] == ["compile-once", "autotune-fast-path"]
+    assert [name for name, state in states().items() if state == "declined"] == [
+        "compile-once",
+        "safe-reset",
+        "autotune-fast-path",
+    ]
     function = torch.compile(new_function(), backend="eager")
     assert (function(torch.ones(1)), tuned().run(None, 1), messages(caplog)) == (2, 32, [])
     function(torch.ones(1, 1))

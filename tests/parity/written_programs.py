@@ -177,6 +177,37 @@ def a_worker_assigns_at_each_request():
             config.verbose = False
 
 
+@with_each_helper
+def stances_in_blocks_calls_and_decorators(hand):
+    def compiles():
+        torch.compile(new_function(), backend=(backend := Backend()))(X)
+        return len(backend.graphs)
+
+    def steps():
+        with torch.compiler.set_stance("force_eager"):
+            print(hand(compiles))
+            with torch.compiler.set_stance("default"):
+                print(compiles())
+            print(compiles())
+            torch.compiler.set_stance("default")
+            print(compiles())
+        print(torch.compiler.set_stance("force_eager")(compiles)(), compiles())
+        torch.compiler.set_stance("force_eager")
+
+    for run in (lambda step: step(), hand):
+        run(steps)
+        print(compiles())
+        torch.compiler.set_stance("default")
+
+
+@program
+def a_reset_beside_an_idle_thread():
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    torch.compile(plain := new_function(), backend="eager")(X)
+    torch.compiler.reset()
+    print(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(plain.__code__))
+
+
 @program
 def non_recursive_disable():
     def inner(x):

@@ -1,0 +1,68 @@
+"""Patch `safe-reset`: `torch.compiler.reset()` does not crash other threads' calls.
+
+It frees a function's cache while their C code may be reading it. So if other threads use dynamo, we empty the
+entries instead, and hold on to their parts until no other thread is in a compiled call.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from threading import get_ident
+from types import CodeType, FrameType
+from typing import Any
+
+from ..core.edits import Edits, expect, expect_function
+from . import once
+
+callers: set[int] = set()  # threads that we have seen in dynamo
+_in_use: list[Any] = []
+_emptied: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+
+
+def apply(dynamo: Any, edits: Edits) -> None:
+    native = sys.modules["torch"]._C._dynamo.eval_frame
+    expect(native, "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+    for module in (dynamo, dynamo.eval_frame):
+        _wrap(module, native, edits)
+    edits.on_undo(_in_use.clear)
+
+
+def _wrap(module: Any, native: Any, edits: Edits) -> None:
+    stock = expect_function(module, "reset_code")
+
+    @edits.replacing(module, "reset_code")
+    def reset_code(code: CodeType) -> None:
+        others = sys._current_frames().keys() - {get_ident()}
+        if not _others_in_calls() and not others & callers:
+            _in_use.clear()
+            return stock(code)  # type: ignore[no-any-return]
+        _in_use.extend(once.compiles.stand_ins.empty_all(code))
+        default = native._FrameAction.DEFAULT
+        native.set_code_exec_strategy(code, native._FrameExecStrategy(default, default))
+        if hasattr(native, "_debug_get_precompile_entries") and native._debug_get_precompile_entries(code):
+            native._reset_precompile_entries(code)
+        _emptied[id(code)] = code
+        if not _others_in_calls():
+            _in_use.clear()
+
+
+def _others_in_calls() -> bool:
+    frames, found = sys._current_frames(), False
+    del frames[get_ident()]
+    callers.intersection_update(frames)
+    for thread, top in frames.items():
+        frame: FrameType | None = top
+        while frame is not None and frame.f_globals.get("__name__") != "torch._dynamo.eval_frame":
+            frame = frame.f_back
+        if frame is not None:
+            callers.add(thread)
+            found = True
+    return found
+
+
+def before_compile(code: CodeType, frame_state: dict[str, Any]) -> None:
+    """What dynamo has learnt of a function is in a dict that we are shown only now."""
+    callers.add(get_ident())
+    if _emptied.pop(id(code), None) is not None:
+        frame_state.clear()

@@ -1,0 +1,58 @@
+"""`torch.compiler.reset()` beside other threads' calls."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import Pause, Task
+from torch._dynamo import config
+from torch_support import TORCH, Backend, miss_together, new_function
+
+X = torch.ones(2)
+
+
+def entries(function):
+    return torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+
+
+def test_a_reset_frees_no_guard_that_a_warm_call_is_checking():
+    pause, plain = Pause(), new_function()
+    (function := torch.compile(plain, backend="eager"))(X)
+    guards = weakref.ref(entries(plain)[0].guard_manager)
+    guards().root.add_lambda_guard(lambda _: pause(True), ["pause"], *[None] * (TORCH >= (2, 11)))
+    call = Task(function, X)
+    with pause:
+        torch.compiler.reset(), gc.collect()
+        assert guards() is not None and [entry.code for entry in entries(plain)] == [None]
+    assert call.result().tolist() == [2, 2]
+    call.thread.join()
+    torch.compiler.reset(), gc.collect()
+    assert (guards(), entries(plain)) == (None, [])
+
+
+def test_a_reset_while_threads_wait_to_compile():
+    function = torch.compile(plain := new_function(), backend="eager", dynamic=False)
+    function(X)
+    with torch._dynamo.convert_frame.compile_lock:
+        calls = miss_together([lambda size=size: function(torch.ones(size)).sum() for size in (3, 4)])
+        torch.compiler.reset()
+        assert len(entries(plain)) == 1
+    assert [call.result() for call in calls] == [6, 8]
+
+
+@pytest.mark.harmless
+def test_limits_run_only_marks_and_learnt_shapes_still_reset():
+    def serve():
+        backend.graphs.clear()
+        for shape in ((2,), (3,), (2, 2)):
+            pool.submit(function, torch.ones(shape)).result()
+        return [len(graph.graph.find_nodes(op="placeholder")) for graph in backend.graphs]
+
+    config.recompile_limit = config.accumulated_recompile_limit = 2
+    backend, pool = Backend(), ThreadPoolExecutor(1)
+    function = torch.compile(new_function(), backend=backend)
+    for _ in range(3):
+        assert serve() == [1, 2]  # static, then with a size, and then the limit
+        torch.compiler.reset()

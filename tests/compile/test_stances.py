@@ -1,0 +1,87 @@
+"""`with set_stance(...)` and `error_on_graph_break` on a worker."""
+
+import pytest
+import torch
+from support import Pause, Task, on_thread
+from torch.compiler import set_stance
+from torch_support import TORCH, Backend, new_function
+
+
+def compiles():
+    torch.compile(new_function(), backend=(backend := Backend()))(torch.ones(1))
+    return bool(backend.graphs)
+
+
+def eagerly(step):
+    with set_stance("force_eager"):
+        return step()
+
+
+def test_a_workers_block_covers_it_and_what_it_starts_and_nobody_else():
+    pause = Pause()
+    task = Task(eagerly, lambda: (pause(), compiles(), on_thread(compiles))[1:])
+    with pause:
+        assert (compiles(), on_thread(compiles)) == (True, True)
+    assert (task.result(), compiles()) == ((False, False), True)
+
+
+@pytest.mark.parametrize("stop", ["before __enter__", "inside"])
+def test_blocks_that_overlap_leave_nothing_behind(stop):
+    def request(pause):
+        block = set_stance("force_eager")
+        pause() if stop == "before __enter__" else None
+        with block:
+            pause()
+
+    first, second = Pause(), Pause()
+    early = Task(request, first)
+    with first:
+        late = Task(request, second)
+        with second, set_stance("fail_on_recompile"):
+            first.released.set(), early.result()
+            second.released.set(), late.result()
+    assert (compiles(), type(torch._dynamo.eval_frame._stance).__name__) == (True, "DynamoStance")
+
+
+@pytest.mark.harmless
+def test_a_workers_block_reaches_autograds_own_threads():
+    class Nested(torch.autograd.Function):
+        """Deep enough, the engine continues on a C++ thread of its own."""
+
+        @staticmethod
+        def forward(ctx, x, depth):
+            ctx.depth = depth
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.add(torch._dynamo.eval_frame._stance.stance)
+            if ctx.depth:
+                with torch.enable_grad():
+                    Nested.apply(torch.ones((), requires_grad=True), ctx.depth - 1).backward()
+            return grad, None
+
+    seen = set()
+    on_thread(eagerly, Nested.apply(torch.ones((), requires_grad=True), 70).backward)
+    assert seen == {"force_eager"}
+
+
+@pytest.mark.skipif(TORCH < (2, 9), reason="a newer feature")
+def test_a_workers_error_on_graph_break_fails_only_its_own_compiles():
+    def breaks():
+        return torch.compile(lambda x: (torch._dynamo.graph_break(), x + 1)[1], backend="eager")(torch.ones(1))
+
+    def strictly():
+        with torch._dynamo.error_on_graph_break(True):
+            pause()
+            torch._dynamo.reset()
+            return Task(breaks).exception()
+
+    pause = Pause()
+    task = Task(strictly)
+    with pause:
+        assert on_thread(breaks) == 2
+    assert (type(task.result()), torch._dynamo.utils._get_error_on_graph_break()) == (
+        torch._dynamo.exc.Unsupported,
+        False,
+    )
