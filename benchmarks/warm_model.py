@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext
 
-from .measure import OURS, serve, show_all, side_by_side
+from .measure import OURS, call, serve, show_all, side_by_side
 
 
 def gpt2(**options):
@@ -15,14 +15,26 @@ def gpt2(**options):
     return torch.compile(lambda ids: model(ids).last_hidden_state, dynamic=False, **options)
 
 
+def fill_caches(contender, mode="default"):
+    """So that the contenders' processes do not all compile at once."""
+    import torch
+
+    gpt2(mode=mode)(torch.ones(1, 16, dtype=torch.long, device="cuda"))
+
+
 def warm_calls(contender):
     import torch
 
-    model, ids = gpt2(), torch.ones(1, 16, dtype=torch.long, device="cuda")
+    model, ids = gpt2(mode="default"), torch.ones(1, 16, dtype=torch.long, device="cuda")
     model(ids)
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the contenders do
     serve({"warm GPT-2 under inductor": lambda: nullcontext(lambda: model(ids))})
 
 
 def main():
-    show_all(side_by_side(warm_calls, [OURS], processes=7, rounds=60), {"warm GPT-2 under inductor": 1.01})
+    call(fill_caches, OURS)
+    measure()
+
+
+def measure():
+    show_all(side_by_side(warm_calls, [OURS], processes=5, rounds=50), {"warm GPT-2 under inductor": 1.01})

@@ -54,6 +54,14 @@ class Client:
         x = torch.tensor(value := float(self.rng.randrange(1000)))
         assert self.world["kernel"].run(x, self.rng.randrange(20)) == value + 1
 
+    def stance(self):
+        with torch.compiler.set_stance("force_eager"):
+            assert on_thread(lambda: torch._dynamo.eval_frame._stance.stance) == "force_eager"
+
+    def reset(self):
+        if self.rng.random() < 0.002:
+            torch.compiler.reset()
+
     def fork(self):
         if self.rng.random() < 0.01:
             assert fork(lambda: (read(), tuned().run(None, 1), bool(config.get_hash())))() == (read(), 32, True)
@@ -69,7 +77,7 @@ def test_sixty_four_threads():
     def work(seed):
         client, done = Client(seed, world), collections.Counter()
         while time.monotonic() < deadline:
-            step = client.rng.choice(["assign", "patch", "see_the_main_thread", "compile", "tune", "fork"])
+            step = client.rng.choice([name for name in vars(Client) if not name.startswith("_")])
             getattr(client, step)()
             done[step] += 1
         return done
@@ -83,7 +91,7 @@ def test_sixty_four_threads():
         renew()
     total = sum((task.result(LONGEST_PROCESS) for task in tasks), collections.Counter())
     print(dict(total), "new functions:", world["limit"] - 8, file=sys.stderr)
-    assert len(total) == 6
+    assert (len(total), torch._dynamo.eval_frame._stance.stance) == (8, "default")
 
 
 def live_bytes():

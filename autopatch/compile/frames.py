@@ -1,10 +1,11 @@
 """The two functions that every frame compile passes, one before dynamo's lock and one under it.
 
-These patches have steps there: `settings-compile`, `compile-once`, `safe-reset` and `keep-global-state`.
+Each function here named `for_...` belongs to a patch that has steps there.
 """
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from ..core.edits import Edits, expect, expect_function
 from ..core.own_frames import outside_caller
 from ..settings import context
-from . import function_limits, global_state, once, resets
+from . import function_limits, global_state, once, random_streams, resets
 
 
 def for_settings(convert_frame: Any, edits: Edits) -> None:
@@ -30,6 +31,12 @@ def for_resets(dynamo: Any, edits: Edits) -> None:
     _wrap(dynamo.convert_frame, edits)
 
 
+def for_random_streams(convert_frame: Any, edits: Edits) -> None:
+    random_streams.wrap_setters(edits)
+    random_streams.watch_users_code(sys.modules["torch._dynamo.output_graph"], edits)
+    _wrap(convert_frame, edits)
+
+
 def for_global_state(convert_frame: Any, edits: Edits) -> None:
     global_state.watch_setters(convert_frame, edits)
     _wrap(convert_frame, edits)
@@ -44,6 +51,8 @@ def _wrap(convert_frame: Any, edits: Edits) -> None:
     @edits.replacing(convert_frame.CatchErrorsWrapper, "__call__")
     def on_miss(self: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as steps:
+            if "keep-random-streams" in on_miss.patches:
+                steps.enter_context(random_streams.noting_draws())
             if "compile-once" in on_miss.patches:
                 steps.enter_context(once.compiles.noting_lookup(self))
             if "settings-compile" in on_miss.patches:

@@ -55,7 +55,7 @@ class _Compiles:
         # With compiler collectives, a rank that skipped a compile would leave the others waiting.
         if lookup is None or self._dynamo.config.enable_compiler_collectives:
             return convert()
-        self._wait_until_filed()
+        self.wait_until_filed()
         self.stand_ins.retire_used(frame.f_code)
         if found := self._find(frame, lookup):
             code, guards, compile_id = found
@@ -76,7 +76,7 @@ class _Compiles:
         self._unfiled = weakref.ref(guarded_code), weakref.ref(frame.f_code), threading.get_ident()
         self._lent.clear()
 
-    def _wait_until_filed(self) -> None:
+    def wait_until_filed(self) -> None:
         """Dynamo's C code files a result in the cache a moment after the lock is released."""
         deadline = time.monotonic() + 2  # in case an interrupt made that thread drop the result
         while not self._is_filed() and time.monotonic() < deadline:

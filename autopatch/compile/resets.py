@@ -37,6 +37,7 @@ def _wrap(module: Any, native: Any, edits: Edits) -> None:
         if not _others_in_calls() and not others & callers:
             _in_use.clear()
             return stock(code)  # type: ignore[no-any-return]
+        once.compiles.wait_until_filed()  # or that entry would outlive what dynamo knows of it
         _in_use.extend(once.compiles.stand_ins.empty_all(code))
         default = native._FrameAction.DEFAULT
         native.set_code_exec_strategy(code, native._FrameExecStrategy(default, default))

@@ -22,10 +22,11 @@ _ENDS_AT = "the value whose assignment ends this work"
 class Work:
     """It begins when it is made. Once it has ended it has no facts, on any thread that it has reached."""
 
-    __slots__ = ("facts", "thread")
+    __slots__ = ("facts", "helpers", "thread")
 
     def __init__(self, facts: dict[Any, Any]) -> None:
         self.facts, self.thread = facts, get_ident()
+        self.helpers: tuple[int, ...] = ()  # the threads that have joined it
         here.works = (self, *here.works)
 
     def end(self, *exception: object) -> None:
@@ -50,6 +51,13 @@ here = _Thread()
 
 def unfinished(works: Works) -> Works:
     return tuple([work for work in works if work.facts])
+
+
+def join(works: Works) -> None:
+    here.works += works
+    for work in works:
+        if get_ident() not in work.helpers:
+            work.helpers = (*work.helpers[-255:], get_ident())
 
 
 def own_works() -> Works:

@@ -86,6 +86,13 @@ PATCHES = (
         on("compile.frames:for_global_state", CONVERT_FRAME),
     ),
     Patch(
+        "keep-random-streams",
+        "a compile does not rewind others' draws",
+        "random.setstate, torch.set_rng_state, torch.cuda.set_rng_state, call_random_fn, initialize_lazy_module, "
+        f"invoke_and_store_as_constant, OutputGraph.call_user_compiler, {FRAMES}, {HELPERS}",
+        on("compile.frames:for_random_streams", CONVERT_FRAME, "torch._dynamo"),
+    ),
+    Patch(
         "compile-once",
         "threads that miss together compile once",
         f"{FRAMES}, compute_cache_size, get_guard_fail_reason, CheckFunctionManager.invalidate, _set_lru_cache",

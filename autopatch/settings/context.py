@@ -40,6 +40,7 @@ class Scope:
 Layer = tuple[Scope, Values]
 Layers = tuple[Layer, ...]  # the first match wins
 FOREVER = Scope()
+FEW_LAYERS = 8  # not worth pruning
 
 
 class Hold(Scope):
@@ -100,20 +101,16 @@ def close_block(scope: Scope) -> None:
 
 def for_thread(view: View) -> View:
     """What a thread started from `view` begins with."""
-    return View((), _pruned(view, held=False), view.hold if view.hold.open else NO_HOLD)
+    if len(layers := view.visible(view.layers)) > FEW_LAYERS:
+        layers = pruned(layers, held=False)
+    return View((), layers, view.hold if view.hold.open else NO_HOLD)
 
 
-def for_task(view: View) -> Layers:
-    return _pruned(view, held=True)
-
-
-def _pruned(view: View, *, held: bool) -> Layers:
+def pruned(layers: Layers, *, held: bool) -> Layers:
     """So that a chain of threads or tasks does not grow: drop each value under another that lasts at least as long.
 
-    If all layers are `held`, that is true of any value above one whose scope has closed.
+    If all layers are `held`, as by a pool task, that is true of any value above one whose scope has closed.
     """
-    if len(layers := view.visible(view.layers)) <= 8:
-        return layers
     kept: list[Layer] = []
     above: dict[Scope | None, set[Any]] = {None: set(), FOREVER: set()}  # the settings in any scope, and in each
     for scope, values in layers:

@@ -10,8 +10,8 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from ..core.edits import Edits, expect_function
-from ..core.work import Works, fact, here, own_works, unfinished
-from .context import EMPTY, FROZEN, current, for_task, for_thread, run_task
+from ..core.work import Works, fact, here, join, own_works, unfinished
+from .context import EMPTY, FEW_LAYERS, FROZEN, current, for_thread, pruned, run_task
 from .discovery import require_per_context_allocator, require_per_context_settings
 
 _SETTINGS = "settings-threads"
@@ -54,7 +54,7 @@ def _wrap_threads(edits: Edits) -> None:
     @edits.replacing(threading.Thread, "_bootstrap_inner", hot=True)
     def bootstrap(self: Any) -> Any:
         if "_autopatch_works" in self.__dict__:
-            here.works = self.__dict__.pop("_autopatch_works")
+            join(self.__dict__.pop("_autopatch_works"))
         if "_autopatch_view" in self.__dict__:
             current.set(self.__dict__.pop("_autopatch_view"))
         return stock_bootstrap(self)
@@ -70,13 +70,15 @@ def _wrap_pools(edits: Edits) -> None:
         view, works = current.get(), here.works
         if (view is EMPTY and not works) or not submit.patches or isinstance(self, foreign):
             return stock(self, fn, *args, **kwargs)
-        if view is not EMPTY and _SETTINGS in submit.patches:
-            fn, args = run_task, (for_task(view), fact(FROZEN) if works else None, fn, *args)
         if works:
             fn, args, here.works = _help, (unfinished(works), fn, *args), ()
         token = current.set(EMPTY)  # submit may start a worker, which must inherit nothing for life
         try:
-            return stock(self, fn, *args, **kwargs)
+            if view is EMPTY or _SETTINGS not in submit.patches:
+                return stock(self, fn, *args, **kwargs)
+            if len(layers := view.visible(view.layers)) > FEW_LAYERS:
+                layers = pruned(layers, held=True)
+            return stock(self, run_task, layers, fact(FROZEN, None, works) if works else None, fn, *args, **kwargs)
         finally:
             current.reset(token)
             if works:
@@ -84,7 +86,7 @@ def _wrap_pools(edits: Edits) -> None:
 
 
 def _help(works: Works, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-    here.works += works
+    join(works)
     try:
         return task(*args, **kwargs)
     finally:

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import Pause, Task, messages, on_thread
 from torch._inductor import cudagraph_trees as trees
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch_support import TORCH, new_function, tuned
 
 from autopatch.compile import graph_lanes
@@ -21,7 +22,7 @@ class Tree:
     """Like a CUDA graph, each function writes every result into the same memory."""
 
     def __init__(self, device):
-        self.graph, self.device, self.outputs, self.cold_threads = threading.Event(), device, [], set()
+        self.graph, self.device, self.references, self.cold_threads = threading.Event(), device, [], set()
         TREES.append(self)
 
     def add_function(self, model, inputs, *args, **kwargs):
@@ -34,14 +35,14 @@ class Tree:
         outputs = graph_lanes.warm_up_or_record(
             lambda: (self.cold_threads.add(threading.get_ident()), model(inputs))[1]
         )
-        self.outputs += outputs
+        self.references += [StorageWeakRef(output.untyped_storage()) for output in outputs]
         return replay, list(outputs)
 
     def live_cudagraph_pool_storages_in_curr_execution(self):
-        return [output.untyped_storage()._weak_ref() for output in self.outputs]
+        return [reference.cdata for reference in self.references]
 
     def shutdown(self):
-        self.graph, self.outputs = None, []
+        self.graph, self.references = None, []
 
 
 def graph(model=lambda inputs: [inputs[0] + 1], kind="inference"):

@@ -1,12 +1,13 @@
 """`torch.compiler.reset()` beside other threads' calls."""
 
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Pause, Task
+from support import Pause, Task, wait_until
 from torch._dynamo import config
 from torch_support import TORCH, Backend, miss_together, new_function
 
@@ -40,6 +41,23 @@ def test_a_reset_while_threads_wait_to_compile():
         torch.compiler.reset()
         assert len(entries(plain)) == 1
     assert [call.result() for call in calls] == [6, 8]
+
+
+@pytest.mark.slow
+def test_resets_among_busy_threads():
+    def serve(size):
+        while not done:
+            assert function(torch.ones(size)).sum() == 2 * size
+            served.append(size)
+
+    function, done, served = torch.compile(new_function(), backend="eager", dynamic=False), [], []
+    sys.setswitchinterval(1e-4)
+    tasks = [Task(serve, size) for size in (2, 3, 4)]
+    for _ in range(60):
+        wait_until(lambda: served or any(task.done() for task in tasks))
+        torch.compiler.reset(), served.clear()
+    done.append(True)
+    assert [task.result() for task in tasks] == [None] * 3
 
 
 @pytest.mark.harmless

@@ -92,6 +92,17 @@ def race(first, second):
 
 
 @pytest.mark.slow
+@pytest.mark.harmless
+def test_importing_dynamo_first_lets_threads_import_any_part():
+    code = """
+        import importlib, torch._dynamo, support
+        parts = "_dynamo.utils _dynamo.backends.common _inductor.compile_fx _inductor.compile_fx _dynamo.guards".split()
+        support.together(len(parts), lambda index: importlib.import_module("torch." + parts[index]), 120)
+    """
+    assert python(code).stderr == ""
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("pair", [("torch", "triton"), ("triton", "torch"), ("torch._dynamo", "torch._dynamo.utils")])
 def test_real_imports_from_two_threads(pair):
     call(race, dict(zip(("first", "second"), pair, strict=True)))

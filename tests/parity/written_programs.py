@@ -9,6 +9,7 @@ import io
 import multiprocessing.pool
 import os
 import pickle
+import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -206,6 +207,39 @@ def a_reset_beside_an_idle_thread():
     torch.compile(plain := new_function(), backend="eager")(X)
     torch.compiler.reset()
     print(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(plain.__code__))
+
+
+def numbers_around_compiles(hand):
+    class Drawing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lazy = nn.LazyLinear(2)
+
+        def forward(self, x):
+            return nn.functional.dropout(self.lazy(x)) + random.randint(1, 9) + constant()
+
+    constant = torch.compiler.assume_constant_result(lambda: random.random() + torch.rand(1).item())
+    random.seed(0), torch.manual_seed(0)
+    for backend in ("aot_eager", Backend(lambda: hand(lambda: (torch.randn(3), random.random())))):
+        torch.compiler.reset()
+        state = random.getstate()
+        print(torch.compile(Drawing().forward, backend=backend)(X), random.random(), torch.rand(1))
+        random.setstate(state)
+        print(random.random())
+
+
+with_each_helper(numbers_around_compiles)
+
+
+@program
+def numbers_beside_a_thread_that_idles_and_one_that_polls():
+    def poll():
+        while not threading.Event().wait(0.001):
+            pass
+
+    for target in (threading.Event().wait, poll):
+        threading.Thread(target=target, daemon=True).start()
+        numbers_around_compiles(lambda step: step())
 
 
 @program
