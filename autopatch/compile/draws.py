@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import random
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -99,11 +100,10 @@ def _inductors_timings() -> int:
 
 def _cpu_times() -> dict[int | None, int]:
     """Of the other threads. By Linux's clock for a thread id: `pthread_getcpuclockid` may crash if it has ended."""
-    times = {}
+    times, main = {}, threading.main_thread()
     for thread in threading.enumerate() if sys.platform == "linux" else ():
-        if thread.ident != threading.get_ident() and (native_id := getattr(thread, "native_id", None)):
-            try:
+        native_id = os.getpid() if thread is main else thread.native_id  # which a fork leaves out of date
+        if native_id and thread.ident != threading.get_ident():
+            with suppress(OSError):
                 times[thread.ident] = time.clock_gettime_ns(~native_id << 3 | 6)
-            except OSError:
-                continue
     return times

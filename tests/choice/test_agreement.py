@@ -59,6 +59,7 @@ def as_rank(rank, store, keys=(1,), **options):
     return {key: kernel.run(None, key) for key in keys}, len(kernel.timed)
 
 
+@pytest.mark.slow
 def test_four_ranks_with_a_file_store_in_any_order_or_none(file_store):
     orders = [range(20), range(19, -1, -1), range(0, 20, 2), []]
     results = [finish()[0] for finish in [fork(as_rank, rank, file_store, orders[rank]) for rank in range(4)]]
@@ -141,6 +142,7 @@ def serve(port):
 
 @pytest.mark.parametrize("strict", [0, 1])
 @pytest.mark.parametrize("fault", ["absent", "killed", "stalled", "garbled", "no folder"])
+@pytest.mark.slow
 def test_a_faulty_store_costs_one_warning(fault, strict, caplog):
     port = free_port()
     url = "file:///no/such/folder/store" if fault == "no folder" else f"tcp://127.0.0.1:{port}"

@@ -154,6 +154,7 @@ def sum_rows(favourite):
     print(sums.numpy().tobytes().hex(), len(timer.timed))
 
 
+@pytest.mark.slow
 def test_a_recorded_run_replays_bit_for_bit(tmp_path):
     def result(favourite, **variables):
         return call(sum_rows, {"favourite": favourite}, TRITON_INTERPRET=1, **variables).stdout.split()

@@ -28,6 +28,7 @@ def test_they_do_not_come_again(library, then, caplog):
     assert (DRAWS[library]() != during, messages(caplog)) == (True, [])
 
 
+@pytest.mark.slow
 def test_a_thread_that_draws_all_the_time_gets_its_seeds_numbers():
     def numbers(go_on):
         random.seed(1), torch.manual_seed(1)

@@ -16,7 +16,7 @@ import autopatch
 from autopatch.core import cpus
 from autopatch.kernels import parallel
 
-pytestmark = pytest.mark.skipif(TRITON < (3, 5), reason="Triton 3.4 cannot hand a compile over")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(TRITON < (3, 5), reason="Triton 3.4 cannot hand a compile over")]
 BLOCKS = (16, 32, 64, 128)
 
 

@@ -172,6 +172,7 @@ def test_a_failed_clean_up_does_not_fail_a_write(code, tmp_path):
     [(builtins, "open", ".json"), (type(triton.compiler.compiler.Path()), "open", ".cubin"), (os, "replace", ".ptx")],
     ids=["group", "binary", "rename"],
 )
+@pytest.mark.slow
 def test_a_passing_error_is_retried(owner, name, ending, code, tmp_path):
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
     events = fake_gpu()
@@ -185,6 +186,7 @@ def test_a_passing_error_is_retried(owner, name, ending, code, tmp_path):
 
 @pytest.mark.harmless
 @pytest.mark.parametrize(("code", "times"), [(errno.ENOSPC, 1), (errno.EACCES, 1), (errno.ESTALE, 1000)])
+@pytest.mark.slow
 def test_real_errors_surface(code, times, tmp_path):
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
     fake_gpu()

@@ -91,6 +91,7 @@ def play(seed):
     return log
 
 
+@pytest.mark.slow
 def test_it_does_exactly_what_stock_does():
     assert states()["autotune-fast-path"] == "applied"
     ours = [play(seed) for seed in range(60)]

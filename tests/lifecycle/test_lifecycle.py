@@ -91,6 +91,7 @@ def test_after_uninstall_the_caller_keeps_its_settings_and_all_still_works():
 
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+@pytest.mark.slow
 def test_each_patch_can_be_left_out(patch):
     restart(AUTOPATCH_DISABLE=patch.name, AUTOPATCH_STRICT=1)
     dependants = {other.name for other in PATCHES if other.requires == patch.name}

@@ -26,6 +26,7 @@ def start_with(patch):
 
 
 @each_patch
+@pytest.mark.slow
 def test_the_catalog_says_what_a_patch_changes_and_where(patch):
     start_with(patch)
     assert {change.name for change in changes_of(patch.name)} <= set(re.findall(r"\w+", patch.changes))
@@ -34,6 +35,7 @@ def test_the_catalog_says_what_a_patch_changes_and_where(patch):
 
 
 @each_patch
+@pytest.mark.slow
 def test_a_patch_declines_whole_when_the_last_function_that_it_wraps_is_gone(patch, caplog):
     start_with(patch)
     wrapped = [c for c in changes_of(patch.name) if hasattr(c.value, "patches") and c.value is not c.source]
@@ -52,6 +54,7 @@ def test_a_patch_declines_whole_when_the_last_function_that_it_wraps_is_gone(pat
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_with_any_patches_disabled_or_declined_the_rest_work_and_uninstall_leaves_nothing(seed):
     def decline_some_midway(self, action):
         on_undo(self, action)
