@@ -26,7 +26,7 @@ class Draws(Work):
         super().__init__({Draws: self})
         self.own: set[str] = set()
         self.others: set[str] = set()  # streams that moved between our own draws
-        self._states = {stream: _state(stream) for stream in (PYTHON, TORCH)}
+        self._states = {PYTHON: _state(PYTHON)}  # torch's is slow to read, and most misses compile nothing
         self._times, self._timings = _cpu_times(), _inductors_timings()
 
     def may_have_drawn(self, stream: str) -> bool:
@@ -35,6 +35,8 @@ class Draws(Work):
             return True
         if stream == TORCH and _inductors_timings() != self._timings:
             return True
+        if stream == PYTHON and _state(PYTHON) == self._states[PYTHON]:
+            return False
         now = _cpu_times()  # if nobody else has run, then whatever moved the stream was this compile
         return all(now.get(other) == spent for other, spent in self._times.items() if other not in self.helpers)
 
@@ -57,6 +59,8 @@ class Draws(Work):
             self._times.clear()
             yield
             return
+        if TORCH not in self._states:
+            self._states[TORCH] = _state(TORCH)
         sys.setprofile(on_event)
         try:
             yield
