@@ -32,6 +32,7 @@ class Draws(Work):
     def may_have_drawn(self, stream: str) -> bool:
         if stream in self.own:
             self.note(stream, ours=False)
+            self._states[stream] = None  # it is about to be rewound
             return True
         if stream == TORCH and _inductors_timings() != self._timings:
             return True
@@ -44,7 +45,7 @@ class Draws(Work):
         before, self._states[stream] = self._states[stream], _state(stream)
         if ours:
             self.own.add(stream)
-        elif before != self._states[stream]:
+        elif before not in (None, self._states[stream]):
             self.others.add(stream)
 
     @contextmanager

@@ -4,7 +4,6 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch._inductor import cudagraph_trees as trees
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch_support import TORCH, new_function, tuned
 
+import autopatch
 from autopatch.compile import graph_lanes
 
 TREES = []
@@ -46,7 +46,7 @@ class Tree:
 
 
 def graph(model=lambda inputs: [inputs[0] + 1], kind="inference"):
-    def get_tree(container):
+    def get_tree(container, *_):
         container.tree_manager = container.tree_manager or Tree(container.device_index)
         return container.tree_manager
 
@@ -123,31 +123,24 @@ def test_another_threads_compiled_call_does_not_begin_this_threads_next_step():
     assert steps[0] == steps[1] != steps[2]
 
 
-class Capture(torch.cuda.graph):
-    """torch's own `__enter__` and `__exit__`, over nothing."""
-
-    stream_ctx = nullcontext()
-
-    def __init__(self):
-        torch.cuda.synchronize = torch.cuda.empty_cache = torch._C._host_emptyCache = lambda: None
-
-    def __getattr__(self, name):
-        return {"pool": (), "capture_stream": None, "_enable_annotations": False}.get(name, self)
-
-    def __call__(self, *args, **kwargs):
-        pass
+def captures_nothing():
+    autopatch.uninstall()
+    torch.cuda.graph.__enter__ = lambda self: None
+    torch.cuda.graph.__exit__ = lambda self, *exception: None
+    autopatch.install()
 
 
 @pytest.mark.parametrize("first", ["capture", "tuning"])
 def test_a_capture_and_a_tuning_wait_for_each_other(first):
     def capture(during):
-        with Capture():
+        with object.__new__(torch.cuda.graph):
             during()
 
     def tuning(during):
         tuned(lambda x, n, B: during()).run(None, 1)
 
     pause = Pause()
+    captures_nothing()
     early, late = (capture, tuning)[:: 1 if first == "capture" else -1]
     tasks = [Task(early, pause)]
     with pause:
