@@ -3,7 +3,6 @@
 import tempfile
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
@@ -105,10 +104,10 @@ def ranks():
 
 
 def disturbance():
-    for n in (256, 2048):
-        quiet, busy = cold(winners, OURS, n)
-        note = f"quiet {dict(Counter(quiet))}, beside compiles {dict(Counter(busy))}"
-        show(f"worst winner beside compiles to worst quiet one, {n} x {n}", max(busy) / max(quiet), 1.02, note)
+    """At this size the kernel takes less time than its launch, which is when delays matter most."""
+    quiet, busy = cold(winners, OURS, 256)
+    show("winners beside compiles to quiet ones, worst", max(busy) / max(quiet), 1.02, f"{busy} against {quiet}")
+    show("winners beside compiles to quiet ones, mean", sum(busy) / sum(quiet), 1.02)
 
 
 def main():

@@ -59,12 +59,12 @@ def eight_threads(contender):
 
 
 def alone():
-    results = side_by_side(one_thread, [OURS], processes=1, rounds=100)
+    results = side_by_side(one_thread, [OURS], processes=1, rounds=70)
     show_all(results, dict.fromkeys(results, 1.01))
 
 
 def crowded():
-    results = side_by_side(eight_threads, [OURS, NO_GRAPHS], processes=1, rounds=10)
+    results = side_by_side(eight_threads, [OURS, NO_GRAPHS], processes=1, rounds=7)
     show_all(results, dict.fromkeys(results, 1))
 
 

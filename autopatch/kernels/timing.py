@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from threading import get_ident
 from typing import Any
 
 from ..core import devices
@@ -14,7 +14,7 @@ from ..core.edits import Edits, expect_function
 from ..core.locks import after_fork
 from ..core.work import Sides, Turn, Work, fact
 
-_LONGEST_WAIT_FOR_COMPILES = 5.0  # seconds, in all, for one tuning
+_LONGEST_WAIT = 5.0  # seconds, of a timing for compiles and the other way round
 _SMALLEST_SHARE = 1 / 8
 
 _turns: defaultdict[int, Turn] = defaultdict(Turn)  # by device
@@ -25,7 +25,11 @@ _quiet = Sides()
 
 
 def compiling() -> AbstractContextManager[None]:
-    return _quiet.enter("compiling", lambda until: until(1))
+    return _quiet.enter("compiling", _wait_briefly)
+
+
+def _wait_briefly(until: Callable[[float], bool]) -> None:
+    until(_LONGEST_WAIT)
 
 
 class Tuning:
@@ -33,7 +37,7 @@ class Tuning:
 
     def __init__(self, device: int, *, takes_turns: bool) -> None:
         self.device, self.takes_turns = device, takes_turns
-        self.largest_crowd, self.patience = 1, _LONGEST_WAIT_FOR_COMPILES
+        self.largest_crowd, self._thread = 1, get_ident()
         self._turn = ExitStack()
 
     def __enter__(self) -> Tuning:
@@ -61,10 +65,10 @@ class Tuning:
         finally:
             self.take_turn()
 
-    def wait_for_compiles(self, until: Any) -> None:
-        begin = time.monotonic()
-        until(max(0.0, self.patience))
-        self.patience -= time.monotonic() - begin
+    def keep_quiet(self) -> None:
+        """Until the turn ends, so that all configs are timed alike."""
+        if not fact(_quiet) and self._thread == get_ident():
+            self._turn.enter_context(_quiet.enter("timing", _wait_briefly))
 
 
 def wrap_benchmark(testing: Any, edits: Edits) -> None:
@@ -75,11 +79,11 @@ def wrap_benchmark(testing: Any, edits: Edits) -> None:
     def do_bench(*args: Any, **kwargs: Any) -> Any:
         if (tuning := fact(Tuning)) is None:
             return stock(*args, **kwargs)
-        with _quiet.enter("timing", tuning.wait_for_compiles):
-            if tuning.largest_crowd > 1:  # on stock these would share the GPU, for the same milliseconds
-                call = signature.bind(*args, **kwargs)
-                for name in ("warmup", "rep"):
-                    budget = call.arguments.get(name, signature.parameters[name].default)
-                    call.arguments[name] = budget * max(1 / tuning.largest_crowd, _SMALLEST_SHARE)
-                args, kwargs = call.args, call.kwargs
-            return stock(*args, **kwargs)
+        tuning.keep_quiet()
+        if tuning.largest_crowd > 1:  # on stock these would share the GPU, for the same milliseconds
+            call = signature.bind(*args, **kwargs)
+            for name in ("warmup", "rep"):
+                budget = call.arguments.get(name, signature.parameters[name].default)
+                call.arguments[name] = budget * max(1 / tuning.largest_crowd, _SMALLEST_SHARE)
+            args, kwargs = call.args, call.kwargs
+        return stock(*args, **kwargs)

@@ -49,9 +49,9 @@ def test_a_timing_waits_for_our_compiles_but_not_for_long(patience):
         with timing.compiling():
             pause()
 
-    budgets, pause, timing._LONGEST_WAIT_FOR_COMPILES = note_budgets(), Pause(), patience
+    budgets, pause, timing._LONGEST_WAIT = note_budgets(), Pause(), patience
     Task(compile_slowly)
     with pause:
-        task = Task(benched().run, None, 1).run_until(*["timing.py:wait_for_compiles"] * (patience > 1))
+        task = Task(benched().run, None, 1).run_until(*["work.py:until_free"] * (patience > 1))
         assert len(budgets) == (0 if patience > 1 else 3)
     assert (task.result(), len(budgets)) == (0, 3)
