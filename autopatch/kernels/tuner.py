@@ -6,6 +6,7 @@ Patches `autotune-choice`, `autotune-lock`, `autotune-fast-path` and `parallel-c
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from itertools import repeat
 from types import FunctionType, SimpleNamespace
@@ -142,7 +143,11 @@ def _wrap_pruning(tuner_class: Any, run: Any, edits: Edits) -> None:
     @edits.replacing(tuner_class, "prune_configs")
     def prune_configs(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The first thing that every kind of `run` does when it misses."""
-        prune = partial(stock_prune, self, *args, **kwargs)
+
+        def prune() -> Any:
+            configs = stock_prune(self, *args, **kwargs)
+            return list(configs) if isinstance(configs, Iterator) else configs  # we read it before Triton does
+
         if (call := call_on(self)) is not None:
             return call.prune(prune)
         if type(self).run is run:

@@ -72,6 +72,7 @@ def test_with_any_patches_disabled_or_declined_the_rest_work_and_uninstall_leave
     autopatch.uninstall()
     before = everything_patchable()
     restart(AUTOPATCH_DISABLE=",".join(disabled))
+    edits.Edits.on_undo = on_undo
     changed = {key for key, value in everything_patchable().items() if before.get(key) is not value}
     for patch in PATCHES:
         if not {patch.name, patch.requires} & {*disabled, *doomed}:

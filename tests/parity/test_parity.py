@@ -27,7 +27,7 @@ def run_all(module):
             sys.exit()
         status = os.waitpid(child, 0)[1]
         output.seek(0)
-        results[name] = status, output.read()
+        results[name] = status, output.read().partition("nanobind: leaked")[0]  # Triton 3.9, of what is frozen
     print(json.dumps(results))
 
 

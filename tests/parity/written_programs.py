@@ -22,7 +22,7 @@ from support import fork, on_thread
 from torch import fx, nn
 from torch._dynamo import config
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_support import TORCH, Backend, Timer, fake_gpu, new_function, tuned
+from torch_support import TORCH, TRITON, Backend, Timer, fake_gpu, new_function, tuned
 
 X = torch.ones(2, 4)
 PROGRAMS = {}
@@ -275,12 +275,18 @@ def hooks_and_pruning_run_as_often_and_in_the_same_order():
     def say(what):
         return lambda *args, **kwargs: print(what, kwargs.get("reset_only"))
 
-    fake_gpu()
+    fake_gpu(), warnings.simplefilter("ignore")  # the compiler's output may come in another order
     configs = [triton.Config({"B": block}, pre_hook=say(block)) for block in (16, 32, 64)]
     prune = {"early_config_prune": lambda configs, *_, **__: print("prune") or configs[:2]}
     hooks = {"pre_hook": say("pre"), "post_hook": say("post"), "prune_configs_by": prune, "do_bench": Timer()}
     kernel = triton.autotune(configs, ["n"], **hooks)(sample_kernels.write_block_size)
     print([kernel[(1,)](X, 5).name for _ in range(2)], list(kernel.configs_timings.values()))
+
+
+@program
+def pruning_that_returns_an_iterator():
+    kind = iter if TRITON < (3, 9) else list  # which asks for its length
+    print(tuned(prune_configs_by={"early_config_prune": lambda configs, *_, **__: kind(configs[::2])}).run(None, 1))
 
 
 @program
