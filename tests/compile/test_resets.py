@@ -60,7 +60,6 @@ def test_resets_among_busy_threads():
     assert [task.result() for task in tasks] == [None] * 3
 
 
-@pytest.mark.harmless
 def test_limits_run_only_marks_and_learnt_shapes_still_reset():
     def serve():
         backend.graphs.clear()

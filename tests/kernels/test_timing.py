@@ -43,7 +43,7 @@ def test_tunings_that_wait_for_each_other_share_the_time():
     assert ([task.result() for task in tasks], budgets) == ([None, 0, 0, 0], [(25, 100)] + [(6.25, 25)] * 11)
 
 
-@pytest.mark.parametrize("patience", [10_000, 0.01])
+@pytest.mark.parametrize("patience", [10_000, pytest.param(0.01, marks=pytest.mark.harmless)])
 def test_a_timing_waits_for_our_compiles_but_not_for_long(patience):
     def compile_slowly():
         with timing.compiling():
