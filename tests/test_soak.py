@@ -15,9 +15,9 @@ import pytest
 import torch
 from support import LONGEST_PROCESS, Task, fork, on_thread
 from torch._dynamo import config
-from torch_support import new_function, per_context, tuned
+from torch_support import TORCH, new_function, per_context, tuned
 
-pytestmark = [pytest.mark.soak, per_context]
+pytestmark = pytest.mark.soak
 SECONDS = float(os.environ.get("SOAK_SECONDS", 300))
 
 
@@ -58,6 +58,10 @@ class Client:
         with torch.compiler.set_stance("force_eager"):
             assert on_thread(lambda: torch._dynamo.eval_frame._stance.stance) == "force_eager"
 
+    def draw(self):
+        assert (number := random.random()) not in self.world["drawn"]
+        self.world["drawn"].add(number)
+
     def reset(self):
         if self.rng.random() < 0.002:
             torch.compiler.reset()
@@ -65,6 +69,10 @@ class Client:
     def fork(self):
         if self.rng.random() < 0.01:
             assert fork(lambda: (read(), tuned().run(None, 1), bool(config.get_hash())))() == (read(), 32, True)
+
+
+# Up to torch 2.11 a worker's assignments and patches are process-wide.
+STEPS = [name for name in vars(Client) if name[0] != "_" and (TORCH >= (2, 12) or name not in ("assign", "patch"))]
 
 
 def test_sixty_four_threads():
@@ -77,12 +85,12 @@ def test_sixty_four_threads():
     def work(seed):
         client, done = Client(seed, world), collections.Counter()
         while time.monotonic() < deadline:
-            step = client.rng.choice([name for name in vars(Client) if not name.startswith("_")])
+            step = client.rng.choice(STEPS)
             getattr(client, step)()
             done[step] += 1
         return done
 
-    world, deadline = {"pool": ThreadPoolExecutor(8), "limit": 8}, time.monotonic() + SECONDS
+    world, deadline = {"pool": ThreadPoolExecutor(8), "limit": 8, "drawn": set()}, time.monotonic() + SECONDS
     renew()
     sys.setswitchinterval(1e-5)
     tasks = [Task(work, seed) for seed in range(64)]
@@ -91,7 +99,7 @@ def test_sixty_four_threads():
         renew()
     total = sum((task.result(LONGEST_PROCESS) for task in tasks), collections.Counter())
     print(dict(total), "new functions:", world["limit"] - 8, file=sys.stderr)
-    assert (len(total), torch._dynamo.eval_frame._stance.stance) == (8, "default")
+    assert (len(total), torch._dynamo.eval_frame._stance.stance) == (len(STEPS), "default")
 
 
 def live_bytes():
@@ -118,6 +126,7 @@ def assert_steps_are_flat(step, count):
     assert_flat(*sizes)
 
 
+@per_context
 def test_memory_is_flat_over_short_threads():
     def step(value):
         assert on_thread(lambda: (setattr(config, "recompile_limit", 9), read())[1]) == value
@@ -125,6 +134,7 @@ def test_memory_is_flat_over_short_threads():
     assert_steps_are_flat(step, 100_000)
 
 
+@per_context
 def test_memory_is_flat_over_a_million_pool_tasks():
     def step(value):
         assert set(pool.map(lambda _: read(), range(1000))) == {value}
@@ -133,6 +143,7 @@ def test_memory_is_flat_over_a_million_pool_tasks():
     assert_steps_are_flat(step, 1000)
 
 
+@per_context
 def test_memory_is_flat_along_a_chain_of_threads():
     def link(left, ended):
         seen.add(read() - left)

@@ -18,6 +18,7 @@ from ..settings.store import assignments_are_shared
 from ..settings.threads import follow_helpers
 
 _STANCE, _STRICT, _STASHED = "stance", "error_on_graph_break", "autopatch_blocks"
+_ATTEMPTS = 8
 _lock = ForkSafeLock()
 _open: set[Work] = set()
 _thread = threading.local()
@@ -49,13 +50,16 @@ class _ByThread:
     def __init__(self, shared: Any) -> None:
         self.shared = shared
 
+    def __repr__(self) -> str:
+        return repr(_standing(_in_force(_STANCE, self.shared)))
+
     def __getattr__(self, name: str) -> Any:
         return getattr(_standing(_in_force(_STANCE, self.shared)), name)
 
 
 def apply(decorators: Any, edits: Edits) -> None:
     dynamo, block = sys.modules["torch._dynamo.eval_frame"], expect_function(decorators, "set_stance")
-    expect(dynamo, "_stance")
+    expect(dynamo, "_stance", "_callback_from_stance")
     stock_set = expect_function(decorators, "_set_stance", "stance")
     stock_enter, stock_exit = (expect_function(block, name, "self") for name in ("__enter__", "__exit__"))
     follow_helpers(edits)
@@ -70,6 +74,8 @@ def apply(decorators: Any, edits: Edits) -> None:
     def set_stance(stance: Any) -> Any:
         with _lock:
             own = next((work.facts for work in own_works() if _STANCE in work.facts), None)
+            if not assignments_are_shared():
+                _look_again_if_torn(dynamo, edits)
             before = shared()
             show(before if own else stance)  # it also checks that we are in no compiled region
             if own:  # a plain call inside a block ends with it, as on stock
@@ -100,6 +106,24 @@ def apply(decorators: Any, edits: Edits) -> None:
             show(shared())
 
     edits.on_undo(lambda: setattr(dynamo, "_stance", shared()))
+
+
+def _look_again_if_torn(dynamo: Any, edits: Edits) -> None:
+    """Each call compares the stance with one name after another, and raises if it changed meanwhile.
+
+    Only from a worker's first stance on, so that other programs' warm calls do not pay for it.
+    """
+    stock = dynamo._callback_from_stance
+
+    @edits.replacing(dynamo, "_callback_from_stance")
+    def callback_from_stance(callback: Any) -> Any:
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return stock(callback)
+            except RuntimeError as error:
+                if not str(error).startswith("invalid torch.compile stance"):
+                    raise
+        return stock(callback)
 
 
 def _autopatch_strictness(shared: bool, value: bool | None = None) -> bool:

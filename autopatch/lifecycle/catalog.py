@@ -108,7 +108,8 @@ PATCHES = (
     Patch(
         "stance-blocks",
         "a worker's set_stance block is its own",
-        f"set_stance.__enter__, __exit__, _set_stance, _get_error_on_graph_break, _set_error_on_graph_break, {HELPERS}",
+        "set_stance.__enter__, __exit__, _set_stance, _stance, _callback_from_stance, _get_error_on_graph_break, "
+        f"_set_error_on_graph_break, {HELPERS}",
         on("compile.stances", "torch._dynamo.decorators", "torch._dynamo.eval_frame")
         + on("compile.stances:apply_to_graph_breaks", "torch._dynamo.utils"),
     ),

@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from .. import __version__
 from ..choice import pins
-from ..core import journal, ranks
+from ..core import journal, ranks, versions
 from ..core.journal import LimitHit, Scalar
 from ..settings.explain import changed_settings
 from . import registry
@@ -66,7 +66,7 @@ def build(patches: list[registry.PatchStatus]) -> Report:
         pid=os.getpid(),
         rank=ranks.rank(),
         patches=[PatchReport(name=name, state=state, reason=reason) for name, state, reason in patches],
-        settings=_settings(),
+        settings=[] if versions.is_too_old("torch") else _settings(),
         functions=functions,
         limit_hits=[hit.copy() for hit in list(journal.limit_hits.values())],
         kernels=kernels,

@@ -1,8 +1,11 @@
 """`with set_stance(...)` and `error_on_graph_break` on a worker."""
 
+import linecache
+import sys
+
 import pytest
 import torch
-from support import Pause, Task, on_thread
+from support import LONG, Pause, Task, on_thread
 from torch.compiler import set_stance
 from torch_support import TORCH, Backend, new_function
 
@@ -41,6 +44,26 @@ def test_blocks_that_overlap_leave_nothing_behind(stop):
             first.released.set(), early.result()
             second.released.set(), late.result()
     assert (compiles(), type(torch._dynamo.eval_frame._stance).__name__) == (True, "DynamoStance")
+
+
+def test_a_call_survives_a_block_that_ends_while_it_reads_the_stance():
+    def stop_after_the_first_comparison(frame, event, _):
+        if frame.f_code.co_name == "_callback_from_stance" and "torch" in frame.f_code.co_filename:
+            if event == "line" and '== "eager_then_compile"' in linecache.getline(
+                frame.f_code.co_filename, frame.f_lineno
+            ):
+                pause()
+            return stop_after_the_first_comparison
+
+    def start_a_call():
+        task = Task(lambda: (sys.settrace(stop_after_the_first_comparison), function(torch.ones(1)))[1])
+        assert pause.reached.wait(LONG)
+        return task
+
+    pause, function = Pause(), torch.compile(new_function(), backend="eager")
+    call = on_thread(eagerly, start_a_call)
+    pause.released.set()
+    assert call.result() == 2
 
 
 @pytest.mark.harmless

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import sample_kernels
 import torch
 import torch._inductor.compile_fx
+import torch.utils.checkpoint
 import triton
 from support import fork, on_thread
 from torch import fx, nn
@@ -240,6 +241,38 @@ def numbers_beside_a_thread_that_idles_and_one_that_polls():
     for target in (threading.Event().wait, poll):
         threading.Thread(target=target, daemon=True).start()
         numbers_around_compiles(lambda step: step())
+
+
+@with_each_helper
+def compiled_code_that_uses_what_we_wrap(hand):
+    def rewinds(x):
+        state = torch.get_rng_state()
+        first = torch.rand(2)
+        torch.set_rng_state(state)
+        with torch.random.fork_rng():
+            return first + torch.rand(2) + x[0, 0]
+
+    def lenient(x):
+        with torch._dynamo.error_on_graph_break(False):
+            torch._dynamo.graph_break()
+        return x + 1
+
+    def checkpointed(x):
+        return torch.utils.checkpoint.checkpoint(lambda y: torch.dropout(y, 0.5, True), x, use_reentrant=False)
+
+    def outcome(function, **options):
+        torch.compiler.reset(), torch.manual_seed(0)
+        try:
+            result = torch.compile(function, backend=(backend := Backend(then="aot_eager")), **options)(X)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            return type(error)
+        return result, len(backend.graphs)
+
+    warnings.simplefilter("ignore")
+    for function in (rewinds, checkpointed, *[lenient] * (TORCH >= (2, 9))):
+        print(hand(lambda function=function: [outcome(function), outcome(function, fullgraph=True)]))
+    if TORCH >= (2, 9):
+        print(hand(lambda: outcome(torch._dynamo.error_on_graph_break(True)(lenient))))
 
 
 @program
