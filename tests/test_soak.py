@@ -59,7 +59,8 @@ class Client:
             assert on_thread(lambda: torch._dynamo.eval_frame._stance.stance) == "force_eager"
 
     def draw(self):
-        assert (number := random.random()) not in self.world["drawn"]
+        number = random.random()
+        assert number not in self.world["drawn"]
         self.world["drawn"].add(number)
 
     def reset(self):

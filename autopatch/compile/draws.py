@@ -26,8 +26,8 @@ class Draws(Work):
         super().__init__({Draws: self})
         self.own: set[str] = set()
         self.others: set[str] = set()  # streams that moved between our own draws
+        self._times, self._timings = _cpu_times(), _inductors_timings()  # first, so that they span every draw
         self._states = {PYTHON: _state(PYTHON)}  # torch's is slow to read, and most misses compile nothing
-        self._times, self._timings = _cpu_times(), _inductors_timings()
 
     def may_have_drawn(self, stream: str) -> bool:
         if stream in self.own:

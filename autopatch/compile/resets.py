@@ -6,6 +6,7 @@ entries instead, and hold on to their parts until no other thread is in a compil
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
 from threading import get_ident
@@ -33,8 +34,7 @@ def _wrap(module: Any, native: Any, edits: Edits) -> None:
 
     @edits.replacing(module, "reset_code")
     def reset_code(code: CodeType) -> None:
-        others = sys._current_frames().keys() - {get_ident()}
-        if not _others_in_calls() and not others & callers:
+        if not _others_in_calls() and not callers - {get_ident()}:
             _in_use.clear()
             return stock(code)  # type: ignore[no-any-return]
         once.compiles.wait_until_filed()  # or that entry would outlive what dynamo knows of it
@@ -49,9 +49,14 @@ def _wrap(module: Any, native: Any, edits: Edits) -> None:
 
 
 def _others_in_calls() -> bool:
-    frames, found = sys._current_frames(), False
+    """It also adds them to `callers`, and drops those that have ended."""
+    collecting, found = gc.isenabled(), False
+    gc.disable()  # up to Python 3.11, a collection inside the next call can deadlock
+    frames = sys._current_frames()
+    if collecting:
+        gc.enable()
     del frames[get_ident()]
-    callers.intersection_update(frames)
+    callers.intersection_update({*frames, get_ident()})
     for thread, top in frames.items():
         frame: FrameType | None = top
         while frame is not None and frame.f_globals.get("__name__") != "torch._dynamo.eval_frame":
