@@ -111,5 +111,13 @@ def _watch(owner: Any, name: str, edits: Edits) -> None:
     def watched(*args: Any, **kwargs: Any) -> Any:
         if (draws := fact(Draws)) is None:
             return stock(*args, **kwargs)
+        # A lazy module is taken to draw: in some releases it does so where we have stopped watching.
+        is_lazy = name == "initialize_lazy_module" and any(
+            "_initialize_hook" in getattr(a, "__dict__", ()) for a in args
+        )
         with draws.watching():
-            return stock(*args, **kwargs)
+            try:
+                return stock(*args, **kwargs)
+            finally:
+                if is_lazy:
+                    draws.note(TORCH, ours=True)
