@@ -4,49 +4,71 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ..core import options, problems, stores
-from .launch import Items, Launch
+from .launch import Fits, Items, Launch, Question
+from .pin_file import parse_items
 
 
 def look_up(launch: Launch) -> int | None:
     """The place in `launch.valid` of the config that another rank has published."""
-    return _ask(launch, lambda store, key: store.get(key) if store.check([key]) else None)
+    return _place(launch, None)
 
 
 def publish(launch: Launch, config: Items) -> int | None:
     """The same, if another rank was first with another config."""
-
-    def offer(store: Any, key: str) -> bytes | None:
-        answer: bytes = store.compare_set(key, "", _encode(config).decode())
-        return None if answer == _encode(config) else answer
-
-    return _ask(launch, offer)
+    return _place(launch, config)
 
 
-def _ask(launch: Launch, question: Callable[[Any, str], bytes | None]) -> int | None:
-    connection = stores.connection() if options.current.rank_mode == "spmd" else None
-    if connection is None:
+def look_up_answer(question: Question, fits: Fits) -> Items | None:
+    return _answer(question, None, fits)
+
+
+def publish_answer(question: Question, config: Items, fits: Fits) -> Items | None:
+    return _answer(question, config, fits)
+
+
+def _place(launch: Launch, offer: Items | None) -> int | None:
+    entry = _exchange((launch.kernel, launch.source, launch.grid, launch.key, launch.dtypes, launch.device), offer)
+    if entry is None:
         return None
-    facts = launch.kernel, launch.source, launch.grid, launch.key, launch.dtypes, launch.device
-    key = "autopatch/1/" + hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    answer = connection.call(lambda store: question(store, key))
-    if answer is None:
-        return None
-    # The answer is only ever compared, never decoded.
-    if answer in (valid := list(map(_encode, launch.valid))):
-        return valid.index(answer)
-    if answer in map(_encode, launch.grid):
+    if entry in (valid := list(map(_encode, launch.valid))):
+        return valid.index(entry)
+    if entry in map(_encode, launch.grid):
         problems.suspect(
             f"another rank's winner for {launch.kernel} with key {launch.key} is ruled out by the kernel's "
             "pruning on this rank, which uses its own",
             topic=("pruned winner", launch.kernel),
         )
-    else:
+    elif connection := stores.connection():
         connection.give_up(f"its entry for {launch.kernel} is not a config of that kernel")
     return None
+
+
+def _answer(question: Question, offer: Items | None, fits: Fits) -> Items | None:
+    if (entry := _exchange((question.id, question.device), offer)) is None:
+        return None
+    config: Items = ()
+    with suppress(ValueError, RecursionError):
+        config = parse_items(json.loads(entry), "config")
+    if config and fits(config):
+        return config
+    problems.suspect(f"another rank's winner for {question} does not fit on this rank, which uses its own", "misfit")
+    return None
+
+
+def _exchange(facts: Any, offer: Items | None) -> bytes | None:
+    """The store's entry for these facts, unless it is our offer."""
+    connection = stores.connection() if options.current.rank_mode == "spmd" else None
+    if connection is None:
+        return None
+    key = "autopatch/1/" + hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    if offer is None:
+        return connection.call(lambda store: store.get(key) if store.check([key]) else None)
+    entry: bytes | None = connection.call(lambda store: store.compare_set(key, "", _encode(offer).decode()))
+    return None if entry == _encode(offer) else entry
 
 
 def _encode(config: Items) -> bytes:

@@ -1,4 +1,7 @@
-"""The door to this folder. A tuner asks `choose`; if it is told to tune, it tells `settle` the winner."""
+"""The door to this folder: first a pin, then AUTOPATCH_UNPINNED, then a peer's winner, or else tune and say who won.
+
+A Launch, which has a grid, goes through `choose` and `settle`. A Question goes through `ask` and `tell`.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,19 @@ from typing import Literal, NamedTuple
 from .. import AutopatchError
 from ..core import options, problems
 from . import agreement, pins, record
-from .launch import UNSET, Items, Launch
+from .launch import UNSET, Fits, Items, Launch, Question
 from .pin_file import Pin
+
+How = Literal["pinned", "adopted", "first"]
+
+
+class Answer(NamedTuple):
+    how: How
+    config: Items  # empty for "first", which only the asker can find
 
 
 class Choice(NamedTuple):
-    how: Literal["pinned", "adopted", "first"]
+    how: How
     places: list[int]  # in `launch.valid`. The first that can run is meant
 
 
@@ -57,12 +67,60 @@ def settle(launch: Launch, winner: Items) -> int | None:
     return place
 
 
+def ask(question: Question, fits: Fits) -> Answer | None:
+    """None means: tune."""
+    chosen = options.current
+    if (config := pins.answer(question, fits)) is not None:
+        return Answer("pinned", config)
+    if chosen.unpinned == "error" and (pins.cover_inductor or not question.generated):
+        raise AutopatchError(
+            f"no pin for {question} under torch.compile, and AUTOPATCH_UNPINNED=error. "
+            "AUTOPATCH_RECORD=FILE records pins."
+        )
+    if chosen.unpinned == "first":
+        return Answer("first", ())
+    if pins.cover_inductor and not chosen.record:
+        problems.warn_once(
+            f"the pin files have no pin for {question}, so timing decides it, and any other such choice. "
+            "After a change of torch, the model or the GPU, record again.",
+            topic="unpinned question",
+        )
+    if (config := agreement.look_up_answer(question, fits)) is not None:
+        _record_answer(question, config)
+        return Answer("adopted", config)
+    return None
+
+
+def is_answered(question: Question, fits: Fits) -> bool:
+    """Whether `ask` will spare the tuning."""
+    first = options.current.unpinned == "first"
+    return first or bool(pins.answer(question, fits) or agreement.look_up_answer(question, fits))
+
+
+def tell(question: Question, winner: Items, fits: Fits) -> Items:
+    """What to go on with. Later questions depend on this answer, so a recording follows what its file has already."""
+    agreed = agreement.publish_answer(question, winner, fits) or winner
+    recorded = _record_answer(question, agreed)
+    follows_file = recorded != agreed and options.current.rank_mode != "spmd" and fits(recorded)
+    return recorded if follows_file else agreed
+
+
+def _record_answer(question: Question, config: Items) -> Items:
+    return _add(Pin(question.name, config, device=question.device, id=question.id)).config
+
+
 def _record(launch: Launch, config: Items) -> None:
-    if path := options.current.record:
+    if options.current.record:
         # Values that pick this config out of the grid, so also those that it leaves unset and another sets.
         values = {name: UNSET for other in launch.grid for name, _ in other} | dict(config)
         key = tuple(launch.key.items())
+        _add(Pin(launch.kernel, tuple(sorted(values.items())), key, launch.dtypes, launch.device))
+
+
+def _add(pin: Pin) -> Pin:
+    if path := options.current.record:
         try:
-            record.add(path, Pin(launch.kernel, tuple(sorted(values.items())), key, launch.dtypes, launch.device))
+            return record.add(path, pin)
         except (OSError, AutopatchError) as error:  # a full disk should not end a training run
             problems.suspect(f"could not record a pin in {path}: {error}", topic="record")
+    return pin

@@ -33,6 +33,8 @@ class PinTable:
 
     def put(self, pin: Pin) -> None:
         self.pins[pin.selector] = pin
+        if pin.id:  # found by its selector alone
+            return
         shape = Shape(tuple(name for name, _ in pin.key), pin.dtypes is not None, pin.device is not None)
         shapes = self.shapes.get(pin.kernel, ())
         if shape not in shapes:

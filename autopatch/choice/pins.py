@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from .. import AutopatchError
 from ..core import problems
 from ..core.options import Options
 from . import pin_file, record
-from .launch import Items, Launch, has_values
+from .launch import Fits, Items, Launch, Question, has_values
 from .pin_file import Pin, render_items
 from .pin_table import PinTable
 
 from_files, from_code = PinTable(), PinTable()
 by_function: weakref.WeakKeyDictionary[Any, Pin] = weakref.WeakKeyDictionary()
 _matched: set[Pin] = set()
+cover_inductor = False
+_digest_of_files = ""
 
 
 def load(options: Options) -> None:
-    global from_files
+    global from_files, cover_inductor, _digest_of_files
     if options.record:
         record.check(options.record)
     # A run may replay the file that it records to, and the first such run finds nothing there.
@@ -28,10 +32,32 @@ def load(options: Options) -> None:
         path for path in options.pins if path != options.record or (os.path.exists(path) and os.path.getsize(path))
     ]
     from_files = PinTable(pin for path in paths for pin in pin_file.load(path))
+    cover_inductor = any(pin.id for pin in from_files.pins.values())
+    _digest_of_files = _digest(from_files.pins.values())
 
 
 def exist() -> bool:
     return bool(from_files.pins or from_code.pins or by_function)
+
+
+def digest() -> str:
+    """The same wherever the same pins are in force."""
+    return _digest_of_files + _digest([*from_code.pins.values(), *by_function.values()])
+
+
+def _digest(pins: Iterable[Pin]) -> str:
+    return hashlib.sha256("".join(sorted(repr((pin.selector, pin.config)) for pin in pins)).encode()).hexdigest()
+
+
+def answer(question: Question, fits: Fits) -> Items | None:
+    pin = from_files.pins.get((question.id, question.device)) or from_files.pins.get((question.id, None))
+    if pin is None:
+        return None
+    if not fits(pin.config):
+        problems.suspect(f"{pin} is not used: {render_items(pin.config)} does not fit {question}")
+        return None
+    _matched.add(pin)
+    return pin.config
 
 
 def matching(launch: Launch) -> Pin | None:

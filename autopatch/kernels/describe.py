@@ -53,13 +53,13 @@ def launch(tuner: Any, arguments: dict[str, Any], valid: list[Any]) -> Launch:
         tuned_by=tuple(tuner.keys),
         key=dict(items({name: given[name] for name in tuner.keys if name in given})),
         dtypes=tuple(str(value.dtype).removeprefix("torch.") for value in given.values() if hasattr(value, "dtype")),
-        device=_device(),
+        device=device(),
         grid=values(tuner.configs),
         valid=values(valid),
     )
 
 
-def _device() -> str:
+def device() -> str:
     import torch
 
     backends = [backend for backend in (torch.cuda, torch.xpu) if backend.is_available()]

@@ -12,6 +12,7 @@ from ..core import devices
 from ..core.edits import Edits, expect, expect_function
 from ..core.work import TurnPerObject
 from ..settings.threads import follow_helpers
+from . import inductor_configs, inductor_questions
 
 _tuning = TurnPerObject()
 _done: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
@@ -30,6 +31,13 @@ def apply(heuristics: Any, edits: Edits) -> None:
     _once(tuner, descent, edits, refines=True)
     if hasattr(tuner, "_combo_sequential_autotune"):
         _once(tuner, "_combo_sequential_autotune", edits, refines=True)
+
+
+def for_choice(heuristics: Any, edits: Edits) -> None:
+    """A step of `inductor-choice`."""
+    inductor_questions.require_a_mode()
+    apply(heuristics, edits)
+    inductor_configs.keep_grids(heuristics, edits)
 
 
 def for_captures(heuristics: Any, edits: Edits) -> None:
@@ -56,7 +64,10 @@ def _once(tuner_class: type, name: str, edits: Edits, *, refines: bool) -> None:
         if is_wanted_anyway or not is_done(self):
             with _tuning[self].take():
                 if is_wanted_anyway or not is_done(self):
-                    result = step(self, *args, **kwargs)
+                    if inductor_questions.PATCH in step_once.patches and not refines:
+                        result = getattr(inductor_configs, name)(step, self, *args, **kwargs)
+                    else:
+                        result = step(self, *args, **kwargs)
                     if refines and len(self.launchers) == 1:
                         self.launchers = [result]  # before the next thread gets its turn
                     _done.setdefault(self, set()).add(name)

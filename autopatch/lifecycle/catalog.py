@@ -30,10 +30,15 @@ CONVERT_FRAME = "torch._dynamo.convert_frame"
 HEURISTICS = "torch._inductor.runtime.triton_heuristics"
 SYMBOLIC_TRACE = "torch.fx._symbolic_trace"
 COMPILE_FX = "torch._inductor.compile_fx"
+CODECACHE = "torch._inductor.codecache"
 TREES = "torch._inductor.cudagraph_trees"
 FRAMES = "CatchErrorsWrapper.__call__, ConvertFrameAssert.__call__"
 HELPERS = "Thread.start, Thread._bootstrap_inner, ThreadPoolExecutor.submit"
 CAPTURES = f"CUDAGraphTreeManager.__init__, run_eager, record_function, {HELPERS}"
+TUNING_STEPS = (
+    "CachingAutotuner.precompile, autotune_to_one_config, _combo_sequential_autotune, coordinate_descent_tuning, "
+    f"_coordinate_descent_tuning, {HELPERS}"
+)
 LAUNCHES = "Autotuner.run, warmup, prune_configs, check_disk_cache, configs_timings, __getitem__"
 
 PATCHES = (
@@ -199,8 +204,7 @@ PATCHES = (
     Patch(
         "inductor-autotune-lock",
         "inductor's autotuner is safe from threads",
-        "CachingAutotuner.precompile, autotune_to_one_config, _combo_sequential_autotune, coordinate_descent_tuning, "
-        f"_coordinate_descent_tuning, {HELPERS}",
+        TUNING_STEPS,
         on("kernels.inductor_tuner", HEURISTICS),
     ),
     Patch(
@@ -239,8 +243,26 @@ PATCHES = (
     Patch(
         "inductor-pins",
         "pins with no key hold under torch.compile",
-        "TritonHOPifier.call_triton_kernel",
-        on("kernels.inductor_pins", "torch._higher_order_ops.triton_kernel_wrap"),
+        "TritonHOPifier.call_triton_kernel, FxGraphHashDetails.__init__",
+        on("kernels.inductor_pins", "torch._higher_order_ops.triton_kernel_wrap")
+        + on("kernels.inductor_graphs:separate_keys", CODECACHE),
+    ),
+    Patch(
+        "inductor-choice",
+        "pins, recording and agreement in inductor",
+        f"{TUNING_STEPS}, check_autotune_cache, PersistentCache.lookup, TritonScheduling.benchmark_codegened_module, "
+        "Scheduler.speedup_by_fusion, get_cached_should_pad, is_padded_faster, MultiKernelCall.load_cache, "
+        "benchmark_sub_kernels, FxGraphHashDetails.__init__, CompiledFxGraph.__init__, "
+        "GuardedCache.iterate_over_candidates, may_ban_benchmarking",
+        on("kernels.inductor_tuner:for_choice", HEURISTICS)
+        + on("kernels.inductor_timings:for_templates", CODECACHE)
+        + on("kernels.inductor_timings:for_fusions", "torch._inductor.codegen.triton")
+        + on("kernels.inductor_timings:for_fusion_order", "torch._inductor.scheduler")
+        + on("kernels.inductor_timings:for_padding", "torch._inductor.fx_passes.pad_mm")
+        + on("kernels.inductor_timings:for_multi_kernels", "torch._inductor.codegen.multi_kernel")
+        + on("kernels.inductor_graphs:check_cached", CODECACHE, "torch._inductor.output_code")
+        + on("kernels.inductor_graphs:warn_of_timings", "torch._inductor.runtime.benchmarking"),
+        "with inductor pins, `AUTOPATCH_RECORD`, `AUTOPATCH_UNPINNED` or `spmd`",
     ),
     Patch(
         "triton-allocator",

@@ -6,7 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import fork, run
+from support import fork, python, run
 
 from autopatch import AutopatchError
 from autopatch.choice import pin_file as file
@@ -35,6 +35,23 @@ PINS = [
     Pin("fla.modules.*", (("BT", 16), ("num_warps", 8))),
     Pin("app.matmul", (("BT", 64), ("maxnreg", "None")), KEY, ("float16", "float16"), "NVIDIA H200"),
 ]
+# The same for version 2.
+VERSION_2 = """version = 2
+
+[[inductor]]
+name = "triton_red_fused_sum"
+id = "0123456789abcdef01234567"
+device = "NVIDIA H200"
+config = { R0_BLOCK = 1024, XBLOCK = 1, num_stages = 1, num_warps = 8 }
+
+[[inductor]]
+id = "76543210fedcba9876543210"
+config = { ms = [0.012, inf] }
+
+[[pin]]
+kernel = "a.b"
+config = { B = 1 }
+"""
 ONE = 'version = 1\n[[pin]]\nkernel = "a.b"\nconfig = { B = 1 }\n'
 
 
@@ -53,6 +70,15 @@ def test_version_1_reads_the_same_however_it_was_saved(tmp_path, encoding, newli
     assert load(tmp_path / "pins") == PINS
 
 
+def test_version_2_reads_the_same():
+    block = (("R0_BLOCK", 1024), ("XBLOCK", 1), ("num_stages", 1), ("num_warps", 8))
+    assert [pin._replace(where="") for pin in file.parse(VERSION_2, "pins")] == [
+        Pin("a.b", (("B", 1),)),
+        Pin("triton_red_fused_sum", block, device="NVIDIA H200", id="0123456789abcdef01234567"),
+        Pin("inductor", (("ms", (0.012, float("inf"))),), id="76543210fedcba9876543210"),
+    ]
+
+
 def test_a_pasted_device_name_reads_as_a_typed_one():
     assert file.parse(ONE + 'device = "NVIDIA\xa0H100\u202f80GB\xa0"', "pins")[0].device == "NVIDIA H100 80GB"
 
@@ -63,7 +89,10 @@ def test_a_pasted_device_name_reads_as_a_typed_one():
         (None, "No such file"),
         ("version = ", "not valid TOML"),
         ("", "version = 1"),
-        ("version = 2\nnew_field = 1", "version 2 is newer"),
+        ("version = 3\nnew_field = 1", "version 3 is newer"),
+        (VERSION_2.replace("version = 2", "version = 1"), "version = 2"),
+        (VERSION_2.replace("id =", "# id ="), "inductor pin 1 (triton_red_fused_sum): id must be"),
+        (VERSION_2.replace("name =", "kernel ="), "inductor pin 1 (no name): unknown field 'kernel'"),
         (ONE.replace("[[pin]]", "[pin]"), "double brackets"),
         (ONE + "dtype = []", "pin 1 (a.b): unknown field 'dtype'. Did you mean dtypes?"),
         (ONE + "key = 3", "pin 1 (a.b): key must be a table"),
@@ -143,14 +172,53 @@ def test_recording_refuses_a_file_that_it_did_not_generate(tmp_path):
     assert path.read_text() == ONE
 
 
+def test_a_file_stays_version_1_until_it_needs_more(tmp_path):
+    fill(path := tmp_path / "pins")
+    assert "\nversion = 1\n" in path.read_text()
+    record.add(str(path), generated := Pin("mm", (("pad", True),), id="ab"))
+    assert set(load(path)) == {generated, *map(numbered, range(LARGE))}
+
+
+LARGE = 700  # so many pins are appended
+
+
+def fill(path):
+    path.write_text(f"{file.MARK}\n" + file.render(list(map(numbered, range(LARGE)))))
+
+
+def test_a_large_recording_handles_each_pin_once_and_is_sorted_at_exit(tmp_path):
+    fill(path := tmp_path / "pins")
+    counted = python(f"""
+        from autopatch.choice import pin_file, record
+        handled, render, parse = [], pin_file.render_pin, pin_file._parse_pin
+        pin_file.render_pin = lambda *args: handled.append(1) or render(*args)
+        pin_file._parse_pin = lambda *args: handled.append(1) or parse(*args)
+        for number in range(10_000, 0, -1):
+            record.add({str(path)!r}, pin_file.Pin("a.b", (("B", 1),), (("n", number),)))
+        print(len(handled))
+    """)
+    assert int(counted.stdout) == 10_001
+    assert path.read_text().endswith(file.render(list(map(numbered, range(10_001)))))
+
+
+def test_a_kill_at_any_byte_of_an_appended_pin_loses_no_other(tmp_path):
+    fill(path := tmp_path / "pins")
+    whole, last = path.read_bytes(), file.render_pin(Pin("é", (("B", 1),), (("n", 1),))).encode()
+    for length in range(len(last) - 1):
+        path.write_bytes(whole + last[:length])
+        assert file.read_text(str(path)).rstrip() == whole.decode().rstrip()
+    record.add(str(path), numbered(LARGE))
+    assert set(load(path)) == set(map(numbered, range(LARGE + 1)))
+
+
 def test_eight_processes_lose_no_pin(tmp_path):
     def add(first):
-        for number in range(first, 80, 8):
+        for number in range(first, 800, 8):
             record.add(str(tmp_path / "pins"), numbered(number))
 
     for finish in [fork(add, first) for first in range(8)]:
         finish()
-    assert set(load(tmp_path / "pins")) == set(map(numbered, range(80)))
+    assert set(load(tmp_path / "pins")) == set(map(numbered, range(800)))
 
 
 @pytest.mark.parametrize("moment", ["fsync", "replace"])
