@@ -18,9 +18,14 @@ def main(argv: list[str] | None = None) -> int:
     pins = commands.add_parser("pins", help="work with pin files").add_subparsers(dest="action", required=True)
     check = pins.add_parser("check", help="validate pin files, alone and together")
     check.add_argument("files", nargs="+", metavar="FILE")
+    report = commands.add_parser("report", help="sum up a job from the files of AUTOPATCH_REPORT")
+    report.add_argument("files", nargs="+", metavar="FILE")
+    report.add_argument("--json", action="store_true", help="print the answer as JSON")
     words = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(["doctor", *words] if words in ([], ["--json"]) else words)
     try:
+        if args.command == "report":
+            return _report(args.files, as_json=args.json)
         return _doctor(as_json=args.json) if args.command == "doctor" else _check_pins(args.files)
     except AutopatchError as error:
         print(f"autopatch: {error}", file=sys.stderr)
@@ -45,6 +50,14 @@ def _doctor(*, as_json: bool) -> int:
         print("\r" + " " * 60 + "\r", end="", file=sys.stderr, flush=True)
     print(json.dumps(findings, indent=2) if as_json else render(findings, colour=wants_colour(sys.stdout)))
     return 0 if findings["ok"] else 1
+
+
+def _report(paths: list[str], *, as_json: bool) -> int:
+    from .diagnostics import job, job_table
+
+    summary = job.summarise(paths)
+    print(json.dumps(summary, indent=2) if as_json else job_table.render(summary))
+    return 0
 
 
 def _check_pins(paths: list[str]) -> int:

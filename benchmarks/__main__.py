@@ -2,8 +2,8 @@ import sys
 from importlib import import_module
 
 GROUPS = {
-    "cpu": ["start_up", "threads", "compiles", "tuning"],
-    "gpu": ["launches", "warm_model", "graph_serving", "cold_start", "fla_first_call"],
+    "cpu": ["start_up", "threads", "compiles", "tuning", "jobs"],
+    "gpu": ["launches", "warm_model", "graph_serving", "cold_start", "fla_first_call", "replay"],
 }
 
 for word in sys.argv[1:] or ["cpu"]:

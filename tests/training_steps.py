@@ -4,6 +4,7 @@ import hashlib
 import json
 
 import torch
+import torch._inductor
 from torch import nn
 from torch.nn import functional
 
@@ -53,11 +54,13 @@ class Transformer(nn.Module):
             return -self.head(x).float().log_softmax(-1)[..., 0].mean()
 
 
-def training_step(kind, mode):
+def training_step(kind, mode, **options):
     """Returns a function that gives the loss and all gradients."""
     torch.manual_seed(0)
     model, x = kind().cuda(), torch.randn(kind.shape).cuda().requires_grad_()
-    forward, leaves = torch.compile(model, mode=mode, dynamic=False), [x, *model.parameters()]
+    # Four Triton templates for each matmul, not twenty, or a cold start takes five minutes more.
+    options |= torch._inductor.list_mode_options(mode) | {"test_configs.max_mm_configs": 4}
+    forward, leaves = torch.compile(model, options=options, dynamic=False), [x, *model.parameters()]
 
     def step():
         loss = forward(x)

@@ -13,7 +13,7 @@ from typing import Any
 from ..core.edits import Edits, expect, expect_function
 from ..core.own_frames import outside_caller
 from ..settings import context
-from . import function_limits, global_state, once, random_streams, resets
+from . import function_limits, global_state, limit_hits, once, random_streams, resets
 
 
 def for_settings(convert_frame: Any, edits: Edits) -> None:
@@ -42,6 +42,11 @@ def for_global_state(convert_frame: Any, edits: Edits) -> None:
     _wrap(convert_frame, edits)
 
 
+def for_report(convert_frame: Any, edits: Edits) -> None:
+    limit_hits.apply(convert_frame, edits)
+    _wrap(convert_frame, edits)
+
+
 def _wrap(convert_frame: Any, edits: Edits) -> None:
     expect(convert_frame, "CatchErrorsWrapper", "ConvertFrameAssert", "ConvertFrameReturn", "has_tensor_in_frame")
     expect(convert_frame.decorators, "_nonrecursive_disable_wrapper_code")
@@ -66,6 +71,8 @@ def _wrap(convert_frame: Any, edits: Edits) -> None:
         if "safe-reset" in under_lock.patches:
             resets.before_compile(frame.f_code, args[2] if len(args) > 2 else kwargs["frame_state"])
         convert = partial(stock_convert, self, frame, *args, **kwargs)
+        if "limit-report" in under_lock.patches:
+            convert = partial(limit_hits.timed, frame.f_code, convert)
         if "keep-global-state" in under_lock.patches:
             convert = partial(global_state.keeping_others_changes, convert)
         if "compile-once" in under_lock.patches:

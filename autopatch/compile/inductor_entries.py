@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ..core.edits import Edits, NotNeeded, expect_function
@@ -14,7 +15,7 @@ from ..core.locks import ForkSafeLock
 from ..core.work import COMPILE, TRACE, Turn, fact
 from ..settings import context
 from ..settings.discovery import require_per_context_settings
-from . import fx_turns
+from . import fx_turns, limit_hits
 
 
 def for_settings(compile_fx: Any, edits: Edits) -> None:
@@ -27,6 +28,10 @@ def for_turns(compile_fx: Any, edits: Edits) -> None:
         _wrap(compile_fx, name, edits)
 
 
+def for_report(compile_fx: Any, edits: Edits) -> None:
+    _wrap(compile_fx, "_compile_fx_inner", edits)
+
+
 def _wrap(compile_fx: Any, name: str, edits: Edits) -> None:
     stock = expect_function(compile_fx, name)
 
@@ -37,6 +42,8 @@ def _wrap(compile_fx: Any, name: str, edits: Edits) -> None:
                 steps.enter_context(fx_turns.turn("lowering"))
             if "settings-compile" in lower.patches:
                 steps.enter_context(context.compiling({}))
+            if "limit-report" in lower.patches:
+                return limit_hits.timed(None, partial(stock, *args, **kwargs))
             return stock(*args, **kwargs)
 
 

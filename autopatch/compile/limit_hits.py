@@ -1,12 +1,15 @@
-"""Patch `limit-report`: counts compiles, and explains each function's first hit of a recompile limit."""
+"""Patch `limit-report`: counts and times compiles, and explains each function's first hit of a recompile limit."""
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from typing import Any
 
 from ..core import journal, options, problems
 from ..core.edits import Declined, Edits, expect_function
 from ..core.own_frames import outside_caller
+from ..core.work import Work, fact
 from ..settings.explain import explain
 from ..settings.origins import thread_name
 
@@ -23,10 +26,22 @@ def apply(convert_frame: Any, edits: Edits) -> None:
         facts = getattr(outside_caller(), "f_locals", {})  # `_compile` passes neither the function nor the failed guard
         if "code" in facts:
             function = journal.function_name(facts["code"])
-            journal.count(journal.functions, function, **{"limit_hits" if exceeded else "compiles": 1})
             if exceeded:
                 _tell(function, limit, facts.get("recompile_reason"))
+            journal.count(journal.functions, function, **{"limit_hits" if exceeded else "compiles": 1})
         return verdict
+
+
+def timed(code: Any, compile_it: Callable[[], Any]) -> Any:
+    """`code` is None for a compile that does not pass dynamo, such as a backward graph's."""
+    if fact(timed):
+        return compile_it()
+    started = time.perf_counter()
+    try:
+        with Work({timed: True}):
+            return compile_it()
+    finally:
+        journal.note_compile_time(code and journal.function_name(code), time.perf_counter() - started)
 
 
 def _tell(function: str, limit: str, reason: str | None) -> None:

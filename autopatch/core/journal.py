@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypedDict
 
 from .locks import ForkSafeLock, after_fork
@@ -35,6 +36,9 @@ _assignments: dict[tuple[str, int | None], Assignment] = {}  # by setting and th
 functions: dict[str, Counter[str]] = {}
 kernels: dict[str, Counter[str]] = {}
 limit_hits: dict[str, LimitHit] = {}
+winners: dict[tuple[str, str], str] = {}  # by kernel and key
+totals: Counter[str] = Counter()
+on_work: Callable[[], object] = tuple  # is called after each compile, limit hit and tuning
 declined: dict[str, str] = {}  # each patch's reason
 
 
@@ -43,6 +47,22 @@ def count(table: dict[str, Counter[str]], name: str, **amounts: Any) -> None:
         if name not in table and len(table) >= MOST_ENTRIES:
             name = OTHERS
         table.setdefault(name, Counter()).update(amounts)
+    on_work()
+
+
+def note_compile_time(function: str | None, seconds: Any) -> None:
+    with lock:
+        totals["compile_seconds"] += seconds
+        if function in functions:  # or else dynamo has only skipped a frame
+            functions[function]["compile_seconds"] += seconds
+    on_work()
+
+
+def note_winner(kernel: str, key: str, config: dict[str, Any]) -> None:
+    with lock:
+        if len(winners) < MOST_ENTRIES or (kernel, key) in winners:
+            winners[kernel, key] = ", ".join(f"{name}={value}" for name, value in config.items() if value != "None")
+    on_work()
 
 
 def note_assignment(name: str, value: Any, origin: str, thread: int | None, *, is_default: bool) -> None:
@@ -80,7 +100,7 @@ def function_name(code: Any) -> str:
 
 
 def _forget() -> None:
-    for table in (functions, kernels, limit_hits):
+    for table in (functions, kernels, limit_hits, winners, totals):
         table.clear()
 
 

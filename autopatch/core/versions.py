@@ -73,7 +73,7 @@ ALLOCATOR_KEYS = {
 
 
 def is_too_old(library: str) -> bool:
-    return () < release(loaded(library)) < release(TESTED[library].first)
+    return library in TESTED and () < release(loaded(library)) < release(TESTED[library].first)
 
 
 def allocator_keys(torch_version: str) -> set[str] | None:

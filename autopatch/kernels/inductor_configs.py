@@ -67,7 +67,7 @@ def autotune_to_one_config(step: Callable[..., Any], tuner: Any, /, *args: Any, 
         return own()
 
     def own() -> Items:
-        built[config := _values(trial.launchers[0].config)] = trial.launchers[0]
+        built[config := values_of(trial.launchers[0].config)] = trial.launchers[0]
         return config
 
     def first() -> Items:
@@ -90,8 +90,11 @@ def is_refined(tuner: Any) -> bool:
 
 def _is_open(tuner: Any) -> bool:
     """Whether timing, now or in the run that filled the cache, has a say."""
-    from_cache = (tuner.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
-    return _grid(tuner) != [_values(tuner.launchers[0].config)] or from_cache or is_refined(tuner)
+    return _grid(tuner) != [values_of(tuner.launchers[0].config)] or is_from_cache(tuner) or is_refined(tuner)
+
+
+def is_from_cache(tuner: Any) -> bool:
+    return (tuner.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
 
 
 def _grid(tuner: Any) -> list[Items]:
@@ -103,7 +106,7 @@ def _grid(tuner: Any) -> list[Items]:
     return [describe.items({name: config[name] for name in config.keys() - unused}) for config in meta[GRID]]
 
 
-def _values(config: Any) -> Items:
+def values_of(config: Any) -> Items:
     return describe.items(sys.modules[_MODULE].config_to_dict(config))
 
 
@@ -113,14 +116,14 @@ def _torchs_pick(tuner: Any, grid: list[Items]) -> list[Items]:
     pick = getattr(heuristics, "filter_reduction_configs_for_determinism", None)  # from torch 2.10
     if pick is None or "REDUCTION" not in tuner.heuristic_type.name or not all("XBLOCK" in dict(c) for c in grid):
         return []
-    return list(map(_values, pick({"deterministic": True}, [heuristics.config_from_dict(dict(c)) for c in grid])))
+    return list(map(values_of, pick({"deterministic": True}, [heuristics.config_from_dict(dict(c)) for c in grid])))
 
 
 def _launcher(tuner: Any, config: Items, grid: list[Items]) -> Any:
     """None if the kernel cannot run with this config."""
     heuristics = sys.modules[_MODULE]
     for launcher in tuner.launchers:
-        if _values(launcher.config) == config:
+        if values_of(launcher.config) == config:
             return launcher
     with suppress(Exception):  # whatever the compiler or the driver makes of it
         if config in grid:

@@ -41,17 +41,22 @@ def is_asked_for() -> bool:
 
 
 def question(name: str, device_type: str, *facts: Any, generated: bool = True) -> Question:
-    digest = hashlib.sha256(repr(_in_order(facts)).encode()).hexdigest()[:24]
-    return Question(name, digest, "cpu" if device_type == "cpu" else describe.device(), generated)
+    return Question(name, _digest(facts), "cpu" if device_type == "cpu" else describe.device(), generated)
 
 
 def about_kernel(tuner: Any, *more: Any) -> Question:
+    return question(name_of(tuner), tuner.device_props.type, id_of(tuner), *more, generated=not tuner.custom_kernel)
+
+
+def id_of(tuner: Any) -> str:
     code = re.sub(r"def \w+", "def", tuner.fn.src, count=1)  # its name has its number in the graph
-    metas = [
-        {k: v for k, v in meta.items() if not _INCIDENTAL.match(k)} for meta in (tuner.inductor_meta, tuner.triton_meta)
-    ]
-    facts = code, tuner.size_hints, metas, more
-    return question(name_of(tuner), tuner.device_props.type, *facts, generated=not tuner.custom_kernel)
+    metas = tuner.inductor_meta, tuner.triton_meta
+    essentials = [{name: value for name, value in meta.items() if not _INCIDENTAL.match(name)} for meta in metas]
+    return _digest((code, tuner.size_hints, essentials))
+
+
+def _digest(facts: Any) -> str:
+    return hashlib.sha256(repr(_in_order(facts)).encode()).hexdigest()[:24]
 
 
 def name_of(tuner: Any) -> str:

@@ -19,7 +19,7 @@ from ..choice import decide
 from ..choice.launch import Items, Question
 from ..core.edits import Edits, expect, expect_function
 from ..core.work import fact
-from .inductor_questions import TIMING, about_kernel, decided, question, require_a_mode, timing
+from .inductor_questions import TIMING, about_kernel, decided, id_of, question, require_a_mode, timing
 
 Times = Sequence[float]  # milliseconds; infinite for what cannot run
 
@@ -165,6 +165,6 @@ def for_multi_kernels(multi_kernel: Any, edits: Edits) -> None:
 
     @edits.replacing(multi_kernel.MultiKernelCall, "benchmark_sub_kernels")
     def benchmark(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        parts, count = [about_kernel(kernel).id for kernel in self.kernels], len(self.kernels)
+        parts, count = [id_of(kernel) for kernel in self.kernels], len(self.kernels)
         asked = about_kernel(self.kernels[0], parts)._replace(name="multi_kernel")
         return list(_times(asked, count, partial(stock, self, *args, **kwargs), partial(_only, 0, count), bakes=False))

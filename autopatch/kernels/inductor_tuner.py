@@ -5,12 +5,14 @@ Each step that replaces the kernel's launchers takes a turn. `run` stays as it i
 
 from __future__ import annotations
 
+import time
 import weakref
+from contextlib import suppress
 from typing import Any
 
-from ..core import devices
+from ..core import devices, journal
 from ..core.edits import Edits, expect, expect_function
-from ..core.work import TurnPerObject
+from ..core.work import TurnPerObject, fact
 from ..settings.threads import follow_helpers
 from . import inductor_configs, inductor_questions
 
@@ -64,12 +66,29 @@ def _once(tuner_class: type, name: str, edits: Edits, *, refines: bool) -> None:
         if is_wanted_anyway or not is_done(self):
             with _tuning[self].take():
                 if is_wanted_anyway or not is_done(self):
-                    if inductor_questions.PATCH in step_once.patches and not refines:
+                    started, is_chosen = time.perf_counter(), inductor_questions.PATCH in step_once.patches
+                    if is_chosen and not refines:
                         result = getattr(inductor_configs, name)(step, self, *args, **kwargs)
                     else:
                         result = step(self, *args, **kwargs)
                     if refines and len(self.launchers) == 1:
                         self.launchers = [result]  # before the next thread gets its turn
+                    _note(self, name, None if is_chosen else time.perf_counter() - started)
                     _done.setdefault(self, set()).add(name)
                     return result
         return self.launchers[0] if refines else None
+
+
+def _note(tuner: Any, step: str, seconds: float | None) -> None:
+    """For the report. `seconds` is None where `inductor-choice` does the counting."""
+    with suppress(Exception):  # a subclass may lack what we read, and a launch matters more
+        has_tuned = step == "autotune_to_one_config" or (step != "precompile" and inductor_configs.is_refined(tuner))
+        if fact(inductor_questions.TIMING) or not (has_tuned or inductor_configs.is_from_cache(tuner)):
+            return
+        label = inductor_questions.label(inductor_questions.name_of(tuner))
+        if has_tuned and seconds is not None:
+            is_first_step = _done.get(tuner, set()) <= {"precompile"}
+            journal.count(journal.kernels, label, tuned=int(is_first_step), tuning_seconds=seconds)
+        if len(tuner.launchers) == 1:
+            winner = inductor_configs.values_of(tuner.launchers[0].config)
+            journal.note_winner(label, inductor_questions.id_of(tuner), dict(winner))

@@ -117,6 +117,7 @@ class Miss(Warmup):
                     raise
             else:
                 journal.count(journal.kernels, describe.name(self.tuner), **{choice.how: 1})
+                self._note_winner(config)
                 return result
 
     def _reset_arguments(self, config: Any) -> None:
@@ -174,4 +175,10 @@ class Miss(Warmup):
                 winner = self.tuner.cache[self.key] = self.valid[place]
             if self.caches_results and not self.is_timing and decide.asked_for(pins_too=False):
                 self._reset_arguments(winner)  # as those will, who replay or adopt it
+        self._note_winner(self.tuner.cache.get(self.key))
         self.until_settled.close()
+
+    def _note_winner(self, config: Any) -> None:
+        if hasattr(config, "all_kwargs"):  # a library may keep something else in the cache
+            key = str(describe.plain(self.key))
+            journal.note_winner(describe.name(self.tuner), key, dict(describe.items(config.all_kwargs())))

@@ -84,6 +84,16 @@ PATCHES = (
         on("settings.environment", CONFIG),
     ),
     Patch(
+        "settings-children",
+        "spawned processes inherit assignments",
+        "env_value_default, install_config_module, spawn.get_preparation_data, prepare",
+        on("settings.children", CONFIG)
+        + on("settings.children:wrap_start", "multiprocessing.spawn", CONFIG)
+        + on("settings.children:wrap_start", "joblib.externals.loky.backend.spawn", CONFIG)
+        + on("settings.children:wrap_start", "loky.backend.spawn", CONFIG),
+        requires="settings-env",
+    ),
+    Patch(
         "keep-global-state",
         "a compile keeps others' dtype changes",
         f"{FRAMES}, torch._C._set_default_dtype, _set_default_tensor_type, _set_float32_matmul_precision, "
@@ -121,8 +131,8 @@ PATCHES = (
     Patch(
         "limit-report",
         "a recompile limit hit is explained",
-        "exceeds_recompile_limit",
-        on("compile.limit_hits", CONVERT_FRAME),
+        f"exceeds_recompile_limit, {FRAMES}, _compile_fx_inner",
+        on("compile.frames:for_report", CONVERT_FRAME) + on("compile.inductor_entries:for_report", COMPILE_FX),
     ),
     Patch(
         "fullgraph-count",

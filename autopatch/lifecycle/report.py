@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+import socket
 from collections import Counter
 from typing import TypedDict
 
@@ -32,6 +34,7 @@ class FunctionReport(TypedDict):
     compiles: int
     duplicates_avoided: int
     limit_hits: int
+    compile_seconds: float
 
 
 class KernelReport(TypedDict):
@@ -45,15 +48,25 @@ class KernelReport(TypedDict):
     tuning_seconds: float
 
 
+class WinnerReport(TypedDict):
+    kernel: str
+    key: str
+    config: str
+
+
 class Report(TypedDict):
     version: str
+    host: str
     pid: int
+    parent_pid: int
     rank: int | None
+    compile_seconds: float
     patches: list[PatchReport]
     settings: list[SettingReport]
     functions: list[FunctionReport]
     limit_hits: list[LimitHit]
     kernels: list[KernelReport]
+    winners: list[WinnerReport]
     unmatched_pins: list[str]
 
 
@@ -61,15 +74,20 @@ def build(patches: list[registry.PatchStatus]) -> Report:
     with journal.lock:
         functions = [_function(name, counts) for name, counts in journal.functions.items()]
         kernels = [_kernel(name, counts) for name, counts in journal.kernels.items()]
+        winners = [WinnerReport(kernel=kernel, key=key, config=won) for (kernel, key), won in journal.winners.items()]
     return Report(
         version=__version__,
+        host=socket.gethostname(),
         pid=os.getpid(),
+        parent_pid=getattr(multiprocessing.parent_process(), "pid", None) or os.getppid(),
         rank=ranks.rank(),
+        compile_seconds=round(float(journal.totals["compile_seconds"]), 6),
         patches=[PatchReport(name=name, state=state, reason=reason) for name, state, reason in patches],
         settings=[] if versions.is_too_old("torch") else _settings(),
         functions=functions,
         limit_hits=[hit.copy() for hit in list(journal.limit_hits.values())],
         kernels=kernels,
+        winners=winners,
         unmatched_pins=[str(pin) for pin in pins.unmatched()],
     )
 
@@ -94,6 +112,7 @@ def _function(name: str, counts: Counter[str]) -> FunctionReport:
         compiles=counts["compiles"],
         duplicates_avoided=counts["duplicates_avoided"],
         limit_hits=counts["limit_hits"],
+        compile_seconds=round(float(counts["compile_seconds"]), 6),
     )
 
 

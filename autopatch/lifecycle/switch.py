@@ -31,9 +31,9 @@ def install() -> None:
             _watch_imports()
             _installed = True
             if chosen.report:
-                from . import exit_report
+                from . import reporting
 
-                exit_report.arrange()
+                reporting.arrange()
         _disarm_hook()
     registry.advance()
 

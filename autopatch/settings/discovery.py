@@ -41,7 +41,7 @@ def for_every_config(config_module: Any, edits: Edits, visit: Callable[[Any], No
     def install(module: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(module, *args, **kwargs)
         try:
-            for patch in ("settings-store", "settings-env"):
+            for patch in ("settings-store", "settings-env", "settings-children"):
                 if patch in install.patches:
                     _visits[patch](module)
         except Exception as error:  # we are inside the import of `module`

@@ -19,7 +19,7 @@ from ..core.edits import Edits, expect, expect_function
 from ..core.options import setting_name, split_setting, variable_for
 from .cache_keys import forget_cached_keys
 from .discovery import for_every_config
-from .origins import find_writer
+from .origins import find_writer, note_write
 from .store import Setting, assignments_are_shared
 from .values import convert
 
@@ -122,7 +122,10 @@ def _watch_assignments(config_class: Any, edits: Edits) -> None:
         if getattr(entry, "deprecated", False):
             self._warn_if_deprecated(name, entry)  # it warns once, and from here it names the user's line
         assign(self, name, value)
-        if entry is None or entry.alias is not None or (writer := find_writer()) is None:
+        if entry is None or entry.alias is not None:
+            return
+        note_write(self.__name__, name, value, writer := find_writer())
+        if writer is None:
             return
         setting = setting_name(self.__name__, name)
         private = isinstance(entry.user_override, Setting | ContextVar) and not assignments_are_shared()

@@ -12,11 +12,11 @@ from .. import AutopatchError
 from ..core import journal
 from ..core.options import setting_name, split_setting
 from ..core.problems import did_you_mean
-from . import context, environment
+from . import children, context, environment
 from .discovery import loaded_configs
 from .store import Setting
 
-Rule = Literal["forced", "patch", "own", "inherited", "shared", "function", "variable", "default"]
+Rule = Literal["forced", "patch", "own", "inherited", "shared", "function", "parent", "variable", "default"]
 
 _WORDS: dict[Rule, str] = {
     "forced": "forced by",
@@ -25,6 +25,7 @@ _WORDS: dict[Rule, str] = {
     "inherited": "inherited from",
     "shared": "assigned for every thread at",
     "function": "came with the compiled function, from",
+    "parent": "assigned by a parent process at",
     "variable": "set by",
     "default": "left at",
 }
@@ -71,7 +72,13 @@ def changed_settings() -> Iterator[Explanation]:
 
 def _explain(module: Any, key: str) -> Explanation:
     name = setting_name(module.__name__, key)
-    return Explanation(name, *_first_match(module, key, name))
+    value, rule, origin = _first_match(module, key, name)
+    if rule in ("variable", "default") and (note := children.notes.get((module.__name__, key))):
+        if note.origin:
+            rule, origin = "parent", note.origin
+        if note.stays:
+            origin += "; the parent's own value stayed behind, as patch blocks, containers and callables do"
+    return Explanation(name, value, rule, origin)
 
 
 def _first_match(module: Any, key: str, name: str) -> tuple[Any, Rule, str]:

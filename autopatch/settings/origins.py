@@ -20,10 +20,23 @@ _PUBLIC_SETTERS = {
 }
 _HELPERS = ("autopatch.", "unittest.mock", "contextlib")
 
+SCALARS = (bool, int, float, str, type(None))
+# Each setting that anyone has written, by module and key, with the user's latest value and its origin.
+written: dict[tuple[str, str], tuple[object, str] | None] = {}
+
 
 class Writer(NamedTuple):
     origin: str  # file, line and thread
     setter: str | None  # the public setter in between, if any
+
+
+def note_write(module: str, key: str, value: object, writer: Writer | None) -> None:
+    if writer is None:
+        written.setdefault((module, key), None)
+    elif writer.setter in ("use_deterministic_algorithms", "__init__", "__exit__"):  # one part of a larger state
+        written[module, key] = None
+    else:
+        written[module, key] = value if type(value) in SCALARS else ..., writer.origin  # keeps nothing alive
 
 
 def is_torch(module: str) -> bool:

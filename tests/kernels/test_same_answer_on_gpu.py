@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 
 import pytest
 import sample_kernels
@@ -11,46 +10,48 @@ import triton
 from support import call, output_of, start
 from training_steps import print_digests
 
-DISTURBED = {"TORCHINDUCTOR_DISTORT_BENCHMARKING_RESULT": "random", "TORCHINDUCTOR_COMPILE_THREADS": 4}
+DISTURBED = {"TORCHINDUCTOR_DISTORT_BENCHMARKING_RESULT": "random", "TORCHINDUCTOR_COMPILE_THREADS": 2}
 
 
-def last_line(output):
-    return json.loads(output.splitlines()[-1])
-
-
-def six(folder, name, **variables):
-    """Half begin with empty caches. The others have what a stock process left, or their own from an earlier call."""
-    children, began = [], time.monotonic()
-    for number in range(6):
+def begin(folder, name, numbers, **variables):
+    """Odd processes begin with the cache that a stock process left, and even ones with none, or with their own."""
+    children = []
+    for number in numbers:
         cache, stocks = folder / f"{name}{number}", folder / f"stock{number}"
         if number % 2 and stocks.exists() and not cache.exists():
             shutil.copytree(stocks, cache)
-        # Triton's cache has binaries and no choice. Sharing it saves most of the time.
+        # Triton's cache has binaries and no choice. Sharing it saves much time.
         binaries = None if (name, number) == ("replay", 0) else folder / "triton"
         caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": binaries}
         children.append(start(print_digests, **DISTURBED, **caches, **variables))
-    results = [last_line(output_of(child)) for child in children]
-    answers = {step: {result["digests"][step] for result in results} for step in results[0]["digests"]}
-    print(name, answers, [result["timings"] for result in results], f"{time.monotonic() - began:.0f} s", flush=True)
-    return [len(digests) for digests in answers.values()], results
+    return children
 
 
-def prove(tmp_path):
-    caches = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "recorder", "TRITON_CACHE_DIR": tmp_path / "triton"}
-    recording = DISTURBED | caches | {"AUTOPATCH_RECORD": tmp_path / "pins", "TORCHINDUCTOR_COMPILE_THREADS": None}
-    recorded = last_line(output_of(start(print_digests, **recording)))
-    print("recorded", recorded, flush=True)
-    assert min(six(tmp_path, "stock", AUTOPATCH=0)[0]) > 1
-    for _ in ("cold", "warm"):
-        replayed = six(tmp_path, "replay", AUTOPATCH_PINS=tmp_path / "pins", AUTOPATCH_UNPINNED="error")[1]
-        assert replayed == [recorded | {"timings": 0}] * 6
-    assert six(tmp_path, "first", AUTOPATCH_UNPINNED="first")[0] == [1] * 4
-    assert six(tmp_path, "spmd", AUTOPATCH_STORE=f"file://{tmp_path}/store")[0] == [1] * 4
+def finish(name, children):
+    results = [json.loads(output_of(child).splitlines()[-1]) for child in children]
+    print(name, *results, sep="\n  ", flush=True)
+    return results
+
+
+def answers(results):
+    """How many different ones each step gave."""
+    return [len({result["digests"][step] for result in results}) for step in results[0]["digests"]]
 
 
 @pytest.mark.gpu
 def test_six_processes_give_one_result_in_each_mode(tmp_path):
-    prove(tmp_path)
+    replay = {"AUTOPATCH_PINS": tmp_path / "pins", "AUTOPATCH_UNPINNED": "error"}
+    recorder = begin(tmp_path, "recorder", [0], AUTOPATCH_RECORD=tmp_path / "pins")
+    first = begin(tmp_path, "first", (0, 2, 4), AUTOPATCH_UNPINNED="first")
+    stock = finish("stock", begin(tmp_path, "stock", range(6), AUTOPATCH=0))
+    (recorded,) = finish("recorder", recorder)
+    ranks = begin(tmp_path, "rank", range(6), AUTOPATCH_STORE=f"file://{tmp_path}/store")
+    first += begin(tmp_path, "first", (1, 3, 5), AUTOPATCH_UNPINNED="first")
+    replays = finish("replay", begin(tmp_path, "replay", range(6), **replay))
+    replays += finish("replay from its own caches", begin(tmp_path, "replay", range(6), **replay))
+    assert (answers(finish("first", first)), answers(finish("spmd", ranks))) == ([1] * 4, [1] * 4)
+    assert replays == [recorded | {"timings": 0}] * 12
+    assert min(answers(stock)) > 1
 
 
 def block_size_in_a_graph():

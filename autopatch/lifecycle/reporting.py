@@ -1,0 +1,96 @@
+"""AUTOPATCH_REPORT: when the report goes out. A file follows the work, since a signal ends a process with no notice."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import multiprocessing.util
+import os
+import sys
+import time
+from contextlib import suppress
+
+from ..core import journal, options, problems
+from ..core.locks import ForkSafeLock, after_fork
+from . import registry, report, report_file
+
+_OWNER = "_AUTOPATCH_REPORT_PID"  # the first process to report; all that inherit this are its children
+INTERVAL = 1.0  # seconds between two writes
+
+
+class _Writer:
+    """One process's."""
+
+    def __init__(self) -> None:
+        self.is_stale = self.has_ended = False
+        self.rank: int | None = None
+        self.file: report_file.ReportFile | None = None
+        self.writing, self.has_thread = ForkSafeLock(), _thread.allocate_lock()
+
+    def notice(self) -> None:
+        self.is_stale = True
+        if not self.has_ended and self.has_thread.acquire(blocking=False):
+            # Not `threading`: the program may count or join its threads, and this one must inherit no settings.
+            with suppress(RuntimeError):  # no new threads, so the write at exit is the next
+                _thread.start_new_thread(self._follow, ())
+
+    def _follow(self) -> None:
+        while self.is_stale:
+            self.is_stale = False
+            self.write(is_last=False)
+            time.sleep(INTERVAL)
+        self.has_thread.release()
+        if self.is_stale:
+            self.notice()
+
+    def write(self, *, is_last: bool) -> None:
+        with self.writing:
+            destination = options.current.report
+            if destination and not self.has_ended:
+                self.has_ended = is_last
+                try:
+                    self._write(destination, is_last=is_last)
+                except Exception as error:
+                    cause = getattr(error, "strerror", None) or repr(error)
+                    problems.warn_once(f"AUTOPATCH_REPORT: cannot write {destination}: {cause}", topic="report")
+
+    def _write(self, destination: str, *, is_last: bool) -> None:
+        facts = report.build(registry.statuses())
+        self.rank = facts["rank"] = self.rank if facts["rank"] is None else facts["rank"]  # it outlasts its group
+        is_idle = not (facts["functions"] or facts["kernels"])
+        if is_idle and (os.environ.get(_OWNER) != str(os.getpid()) or multiprocessing.parent_process() is not None):
+            return
+        if destination == options.STDERR:
+            print(report.summary(facts), file=sys.stderr, flush=True)
+            return
+        if self.file is None or self.file.pattern != destination:
+            self.file = report_file.ReportFile(destination)
+        self.file.write(facts, is_idle=is_idle, is_last=is_last)
+
+
+_writer = _Writer()
+after_fork(_writer.__init__)  # type: ignore[misc]
+
+
+def arrange() -> None:
+    os.environ.setdefault(_OWNER, str(os.getpid()))
+    report_file.begin_job()
+    journal.on_work = _notice
+    atexit.register(_end)
+    # A forked child of multiprocessing leaves without running atexit.
+    multiprocessing.util.register_after_fork(_end, _at_worker_exit)
+    if multiprocessing.parent_process() is not None:
+        _at_worker_exit(None)
+
+
+def _notice() -> None:
+    if options.current.report not in (None, options.STDERR):
+        _writer.notice()
+
+
+def _at_worker_exit(_: object) -> None:
+    multiprocessing.util.Finalize(None, _end, exitpriority=0)
+
+
+def _end() -> None:
+    _writer.write(is_last=True)
