@@ -89,8 +89,8 @@ PATCHES = (
         "env_value_default, install_config_module, spawn.get_preparation_data, prepare",
         on("settings.children", CONFIG)
         + on("settings.children:wrap_start", "multiprocessing.spawn", CONFIG)
-        + on("settings.children:wrap_start", "joblib.externals.loky.backend.spawn", CONFIG)
-        + on("settings.children:wrap_start", "loky.backend.spawn", CONFIG),
+        + on("settings.children:wrap_start", "joblib.externals.loky.backend.spawn", "joblib", CONFIG)
+        + on("settings.children:wrap_start", "loky.backend.spawn", "loky", CONFIG),
         requires="settings-env",
     ),
     Patch(

@@ -1,0 +1,117 @@
+"""`autopatch report`."""
+
+import json
+import sys
+
+import pytest
+import torch
+from inductor_support import Machine
+from support import fork, python, restart, run
+from torch_support import Timer, new_function, tuned
+
+import autopatch
+
+# As autopatch wrote it before reports had times and winners. Every later one must open it.
+EARLY = {
+    "version": "0.1.0",
+    "pid": 41,
+    "rank": None,
+    "patches": [{"name": "own-frames", "state": "applied", "reason": ""}],
+    "settings": [{"name": "dynamo.verbose", "value": True, "rule": "shared", "origin": "a.py:1 on thread MainThread"}],
+    "functions": [{"function": "f (a.py:3)", "compiles": 8, "duplicates_avoided": 0, "limit_hits": 1}],
+    "limit_hits": [
+        {
+            "function": "f (a.py:3)",
+            "thread": "MainThread",
+            "limit": "recompile_limit",
+            "value": 8,
+            "source": "left at torch's default",
+            "last_failed_guard": "0/7: n == 7\x1b[2J",
+        }
+    ],
+    "kernels": [{"kernel": "a.k", "tuned": 2, "pinned": 0, "adopted": 0, "first": 0, "tuning_seconds": 1.5}],
+    "unmatched_pins": ["pins.toml, pin 1 (a.gone)"],
+}
+
+
+def command(*arguments):
+    return run(sys.executable, "-m", "autopatch", "report", *arguments, check=False)
+
+
+def saved(folder, reports):
+    for number, report in enumerate(reports):
+        (folder / f"{number}.json").write_text(json.dumps(report))
+    return [folder / f"{number}.json" for number in range(len(reports))]
+
+
+def test_one_answer_for_three_ranks(tmp_path):
+    def rank(number):
+        restart(RANK=number, AUTOPATCH_RECOMPILE_LIMIT=3 if number else 2)
+        function = torch.compile(new_function(), backend="eager", dynamic=False)
+        for size in (2, 3, 4):
+            function(torch.ones(size))
+        tuned(timer=Timer(64 if number else 16)).run(None, 1), tuned(lambda x, n, B: B).run(None, 1)
+        Machine(tmp_path / str(number), 4096 if number else 8).launch(index=number)
+        return autopatch.report()
+
+    reports = [fork(rank, number)() for number in range(3)]
+    files = saved(tmp_path, reports)
+    job = json.loads(command("--json", *files, files[0]).stdout)
+    assert [(hit["value"], hit["processes"], hit["needed_at_least"]) for hit in job["limit_hits"]] == [(2, [0], 3)]
+    assert job["compile_seconds"] == pytest.approx(sum(report["compile_seconds"] for report in reports), abs=1e-4)
+    assert [(row["compiles"], 0 < row["compile_seconds"] <= job["compile_seconds"]) for row in job["functions"]] == [
+        (8, True)
+    ]
+    assert job["differing_settings"] == [{"name": "dynamo.recompile_limit", "values": {"2": [0], "3": [1, 2]}}]
+    assert {row["kernel"]: list(row["configs"].values()) for row in job["differing_winners"]} == {
+        "inductor:triton_red_fused_sum": [[0], [1, 2]],
+        "torch_support.block_size": [[0], [1, 2]],
+    }
+    assert [row["tuned"] for row in job["kernels"]] == [3, 3, 3]
+    table = command(*files).stdout
+    for fact in ("in rank 0\n", "size mismatch", "ranks 1-2", "AUTOPATCH_RECOMPILE_LIMIT=16", "AUTOPATCH_PINS="):
+        assert fact in table
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_early_report_opens_without_torch(tmp_path, encoding):
+    (path := tmp_path / "r.json").write_text(json.dumps(EARLY, indent=2), encoding=encoding, newline="\r\n")
+    table = python(
+        f"import sys, autopatch.cli as c; c.main(['report', {str(path)!r}]); assert 'torch' not in sys.modules"
+    )
+    for fact in ("Compiling: not recorded", "1.5 s in all", "in pid 41", "7\\x1b[2J", "a.gone", "RECOMPILE_LIMIT=64"):
+        assert fact in table.stdout
+
+
+@pytest.mark.harmless
+def test_a_limit_from_code_and_a_pin_that_one_rank_used(tmp_path):
+    hit = EARLY["limit_hits"][0] | {"source": "assigned for every thread at a.py:2 on thread MainThread"}
+    table = command(
+        *saved(tmp_path, [EARLY, EARLY | {"limit_hits": [hit], "unmatched_pins": [], "settings": []}])
+    ).stdout
+    assert ("outranks the variable" in table, "a.gone" in table, "(default)" in table) == (True, False, True)
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (None, "No such file"),
+        ("", "not JSON"),
+        ("version = 1", "not JSON"),
+        ("[1]", "it cannot be [1]"),
+        ('{"ok": true}', "it has no 'version'"),
+        (json.dumps(EARLY)[:-9], "not JSON"),
+        (json.dumps(EARLY | {"functions": [{"function": "f"}]}), "an entry of 'functions' has no 'compiles'"),
+        (json.dumps(EARLY | {"rank": "one"}), "'rank' cannot be \"one\""),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_file_that_is_no_report_is_named(tmp_path, content, complaint):
+    if content is not None:
+        (tmp_path / "bad").write_text(content)
+    child = command(*saved(tmp_path, [EARLY]), tmp_path / "bad")
+    assert (child.returncode, child.stdout, len(child.stderr.splitlines())) == (1, "", 1)
+    assert child.stderr.startswith(f"autopatch: {tmp_path / 'bad'} ")
+    assert complaint in child.stderr
