@@ -11,9 +11,8 @@ from typing import Any
 from ..core.options import variable_for
 from .report_reader import read
 
-_HEADROOM = (
-    4  # after a hit torch no longer looks at a function's inputs, so nobody knows how many variants were to come
-)
+# After a hit torch no longer looks at a function's inputs, so nobody knows how many variants were to come.
+_HEADROOM = 4
 _FROM_NO_CODE = ("left at", "set by")
 
 

@@ -52,10 +52,8 @@ def check_cached(codecache: Any, edits: Edits) -> None:
     @edits.replacing(graph_class, "__init__")
     def carry_answers(self: Any, /, *args: Any, **kwargs: Any) -> None:
         stock_init(self, *args, **kwargs)
-        self._autopatch_answers, here.baked = (
-            [(tuple(asked), config) for asked, config in dict.fromkeys(here.baked)],
-            (),
-        )
+        self._autopatch_answers = [(tuple(asked), config) for asked, config in dict.fromkeys(here.baked)]
+        here.baked = ()
         _warn_of_settings()
 
     def candidates(cls: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
