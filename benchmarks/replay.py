@@ -1,12 +1,13 @@
 """A compiled training step on a GPU: replayed from pins, tuned by stock, and in torch's deterministic mode."""
 
 import os
+import sys
 import tempfile
 import time
 from contextlib import nullcontext
 from functools import partial
 
-from .measure import OURS, STOCK, call, result_of, serve, show, show_all, side_by_side, start
+from .measure import OURS, ROOT, STOCK, call, serve, show, show_all, side_by_side
 
 DETERMINISTIC = "torch's deterministic mode"
 FOLDER = "BENCHMARK_FOLDER"
@@ -16,9 +17,9 @@ def steps(contender, role):
     """{name: step}, and the seconds that each first call took."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{os.environ[FOLDER]}/{role.split()[0][:5]}"
     os.environ["AUTOPATCH_RECORD" if role == "recorder" else "AUTOPATCH_PINS"] = f"{os.environ[FOLDER]}/pins"
+    sys.path.append(str(ROOT / "tests"))
     import torch
-
-    from tests.training_steps import MODES, LongRows, Transformer, training_step
+    from training_steps import MODES, LongRows, Transformer, training_step
 
     def finished(step):
         step()
@@ -46,9 +47,10 @@ def warm_steps(contender):
 
 def main():
     with tempfile.TemporaryDirectory() as os.environ[FOLDER]:
-        roles = {STOCK: STOCK, OURS: "recorder", DETERMINISTIC: DETERMINISTIC}
-        stock, recorded, _ = map(result_of, [start(first_calls, *pair) for pair in roles.items()])
-        replayed = call(first_calls, OURS, OURS)
+        # One at a time: a neighbour on the GPU would spoil the tuning that is compared.
+        recorded, stock, replayed = (
+            call(first_calls, *pair) for pair in ((OURS, "recorder"), (STOCK, STOCK), (OURS, OURS))
+        )
         for what, seconds in (("recording", recorded), ("replay", replayed)):
             for name, own in seconds.items():
                 show(f"first call, {name}: {what}", own / stock[name], note=f"{own:.1f} against {stock[name]:.1f} s")

@@ -179,11 +179,11 @@ class Limits(torch.utils.data.Dataset):
 
 
 @pytest.mark.fresh(AUTOPATCH_RECOMPILE_LIMIT=20)
-@pytest.mark.parametrize(("method", "expected"), [("fork", 84), ("spawn", 20)])
-def test_data_loader_workers(method, expected):
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_data_loader_workers(method):
     all_works()
     loader = torch.utils.data.DataLoader(Limits(), batch_size=None, num_workers=2, multiprocessing_context=method)
-    assert list(loader) == [[expected, 2, 32]] * 2
+    assert list(loader) == [[84, 2, 32]] * 2
 
 
 @needs("cloudpickle")

@@ -30,6 +30,8 @@ def import_together(first, second):
         seen.update((name, hasattr(sys.modules[name], "has_run")) for name in (library, *step.modules))
 
     registry._attempt = attempt
+    if not first.startswith(("torch", "triton")):  # other libraries are watched only once one of these is on its way
+        autopatch.install()
     faulthandler.dump_traceback_later(LONG, exit=True)
     early = Task(import_module, first)
     with pauses[first]:
