@@ -50,8 +50,11 @@ def test_a_pool_serves_two_models_and_two_shapes(start):
             x = full(number % 97, 4 + number // 2 % 2, 16)
             answer = model(x), reference(x)
             torch.cuda.current_stream().synchronize() if start == "own streams" else None
-            return answer
+        if number < 8 and threading.current_thread() is not threading.main_thread():
+            all_have_called.wait()  # until a graph has a second caller, its first overwrites its own last answer
+        return answer
 
+    all_have_called = threading.Barrier(8, timeout=LONGEST_PROCESS)
     layers = torch.nn.Linear(16, 16), torch.nn.Unflatten(1, (1, 16)), torch.nn.Conv1d(1, 2, 3)
     net = torch.nn.Sequential(*layers).cuda()
     models = [(graphed(net, dynamic=False), net), (graphed(broken_in_two, dynamic=True), broken_in_two)]
