@@ -73,6 +73,13 @@ def wait_until(condition, timeout=LONG):
         time.sleep(0.001)
 
 
+def result_once_gone(task):
+    """C++ thread-locals are destroyed after `join` has returned."""
+    result = task.result()
+    wait_until(lambda: not Path(f"/proc/self/task/{task.thread.native_id}").exists())
+    return result
+
+
 class Pause:
     """The first thread to call it stops there, and stays until the `with` block ends."""
 

@@ -72,7 +72,7 @@ def _assign(flag: str, _: Any, value: bool) -> None:
 def apply_to_compiler(compiler: Any, edits: Edits) -> None:
     _take_over(compiler, edits, _is_compiling_flag=is_compiling, _is_exporting_flag=is_exporting)
     if hasattr(compiler, "_compile_session_context"):  # from torch 2.13
-        session = compiler._compile_session_context
+        session = expect_function(compiler, "_compile_session_context")
 
         @edits.replacing(compiler, "_compile_session_context")
         @contextmanager

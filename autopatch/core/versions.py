@@ -45,6 +45,7 @@ class Span(NamedTuple):
 # On older releases every patch stands aside. On newer ones, those that mirror upstream's logic do.
 TESTED = {"torch": Span("torch", "2.8", "2.16"), "triton": Span("triton", "3.4", "3.9")}
 
+# tests/core/test_versions.py has a probe for each of these.
 SETTINGS_PER_CONTEXT = Span("torch", "2.12")
 SETTINGS_PER_PROCESS = Span("torch", last="2.11")
 SHARED_COMPILE_METRICS = Span("torch", last="2.10")
@@ -54,7 +55,7 @@ DEVICE_GUARD_DIES_WITH_THREAD = Span("torch", "2.10", "2.11")
 CUDA_GRAPHS_ON_ONE_THREAD = Span("torch", last="2.12")
 STASH_DROPS_A_REFERENCE = Span("torch", last="2.11")
 ALLOCATOR_PER_CONTEXT = Span("triton", "3.5")
-TIMES_A_LONE_CONFIG = Span("triton", last="3.8")
+TIMES_A_LONE_CONFIG = Span("triton", last="3.7")
 
 # The keys of PYTORCH_ALLOC_CONF that each release added.
 ALLOCATOR_KEYS = {

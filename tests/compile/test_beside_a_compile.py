@@ -8,12 +8,11 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from functorch.compile import nop
-from support import LONG, Pause, Task, call, messages, on_thread, wait_until
+from support import LONG, Pause, Task, call, messages, on_thread, result_once_gone, wait_until
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.comptime import comptime
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
@@ -23,13 +22,6 @@ from autopatch.compile import fx_turns
 
 AT_TURN = "fx_turns.py:_wait"
 X = torch.ones(1)
-
-
-def result_once_gone(task):
-    """C++ thread-locals are destroyed after `join` has returned."""
-    result = task.result()
-    wait_until(lambda: not Path(f"/proc/self/task/{task.thread.native_id}").exists())
-    return result
 
 
 def in_symbolic_trace(pause):

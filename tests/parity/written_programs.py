@@ -318,7 +318,7 @@ def hooks_and_pruning_run_as_often_and_in_the_same_order():
 
 @program
 def pruning_that_returns_an_iterator():
-    kind = iter if TRITON < (3, 9) else list  # which asks for its length
+    kind = iter if TRITON < (3, 8) else list  # which asks for its length
     print(tuned(prune_configs_by={"early_config_prune": lambda configs, *_, **__: kind(configs[::2])}).run(None, 1))
 
 
