@@ -1,7 +1,9 @@
 """Threads, rendezvous and interpreters for the tests. Imports neither torch nor Triton."""
 
+import faulthandler
 import os
 import pickle
+import queue
 import re
 import socket
 import subprocess
@@ -10,7 +12,8 @@ import textwrap
 import threading
 import time
 import traceback
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,22 +44,63 @@ class Task(Future):
             self.set_exception(error)
 
     def result(self, timeout=LONG):
-        return super().result(timeout)
+        if not wait([self], timeout).done:
+            faulthandler.dump_traceback(sys.__stderr__)
+        return super().result(0)
 
-    def is_inside(self, *places):
-        """Each place is the end of "file:function"."""
-        frame = sys._current_frames().get(self.thread.ident)
-        stack = [f"{f.f_code.co_filename}:{f.f_code.co_name}" for f, _ in traceback.walk_stack(frame)] if frame else []
-        return any(entry.endswith(places) for entry in stack)
-
-    def run_until(self, *places):
-        """Return once the task has ended, or is in one of the places, where it waits for a lock."""
-        wait_until(lambda: self.done() or self.is_inside(*places))
+    def until_blocked(self):
+        """Return once the task has ended, or waits, as it does at a lock."""
+        wait_until(lambda: self.done() or is_blocked(self.thread))
         return self
+
+
+def is_blocked(thread):
+    """Whether it sleeps at one place for 25 ms. It may wake now and then, to poll."""
+
+    def sleeping_place():
+        time.sleep(0.001)
+        with suppress(OSError, KeyError):  # it has ended
+            state = Path(f"/proc/self/task/{native_id}/stat").read_text().rpartition(")")[2].split()[0]
+            frame = sys._current_frames()[thread.ident]
+            return (id(frame), frame.f_lasti) if state == "S" else None
+
+    native_id = os.getpid() if thread is threading.main_thread() else thread.native_id
+    first = sleeping_place()
+    return first is not None and sum(sleeping_place() == first for _ in range(25)) >= 22
 
 
 def on_thread(function, *args, name=None):
     return Task(function, *args, name=name).result()
+
+
+def _by_executor():
+    pool = ThreadPoolExecutor(1)
+    pool.submit(int).result()
+    return lambda function: pool.submit(function).result(LONG)
+
+
+def _by_queue():
+    """To a thread that is running already, and that nothing ties to the caller."""
+
+    def serve():
+        while True:
+            function, future = jobs.get()
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+    def hand_over(function):
+        jobs.put((function, future := Future()))
+        return future.result(LONG)
+
+    jobs = queue.SimpleQueue()
+    threading.Thread(target=serve, daemon=True).start()
+    return hand_over
+
+
+# Each makes a function that has another thread call its argument, and waits for the result.
+HELPERS = {"thread": lambda: on_thread, "pool": _by_executor, "queue": _by_queue}
 
 
 def together(count, function, timeout=LONG):

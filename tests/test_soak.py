@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import LONGEST_PROCESS, Task, fork, on_thread
+from support import LONGEST_PROCESS, Task, fork, on_thread, restart
 from torch._dynamo import config
 from torch_support import TORCH, new_function, per_context, tuned
 
@@ -92,6 +92,7 @@ def test_sixty_four_threads():
         return done
 
     world, deadline = {"pool": ThreadPoolExecutor(8), "limit": 8, "drawn": set()}, time.monotonic() + SECONDS
+    restart(AUTOPATCH_ENABLE="keep-random-streams")
     renew()
     sys.setswitchinterval(1e-5)
     tasks = [Task(work, seed) for seed in range(64)]

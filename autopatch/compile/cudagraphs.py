@@ -10,17 +10,15 @@ import sys
 import threading
 import weakref
 from collections import defaultdict
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from ..core import devices, tricks
 from ..core.edits import Edits, NotNeeded, expect, expect_function
-from ..core.work import Turn
+from ..core.locks import Hold, run_locked
 from ..settings.threads import follow_helpers
-from . import graph_callers, graph_lanes
+from . import graph_callers, graph_pools
 
-_one_at_a_time = Turn()  # one thread's synchronize would spoil another's capture
 _THREAD_STATE: dict[str, Any] = {
     "tree_manager_containers": dict,
     "tree_manager_locks": lambda: defaultdict(threading.Lock),
@@ -64,31 +62,36 @@ def _wrap_cold_step(manager_class: type, name: str, edits: Edits) -> None:
 
     @edits.replacing(manager_class, name)
     def cold_step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        step = partial(stock, self, *args, **kwargs)
-        with ExitStack() as waits:
-            if "cudagraph-threads" in cold_step.patches:
-                waits.enter_context(_one_at_a_time.take())
-            if "capture-turns" in cold_step.patches and name != "__init__":  # that one uses torch.cuda.graph
-                waits.enter_context(devices.capturing(self.device_index))
-            return graph_lanes.warm_up_or_record(step) if "cudagraph-sharing" in cold_step.patches else step()
+        call = partial(stock, self, *args, **kwargs)
+        if "cudagraph-sharing" in cold_step.patches:
+            call = partial(graph_pools.warm_up_or_record, call, is_capture=name == "record_function")
+        if cold_step.patches & {"cudagraph-threads", "capture-turns"}:
+            # Each step synchronizes, which would spoil another thread's capture.
+            device = (*args, *kwargs.values())[0] if name == "__init__" else self.device_index
+            call = partial(run_locked, devices.device_lock(device), devices.CAPTURE, call)
+        return call()
 
 
 def for_users_captures(graphs: Any, edits: Edits) -> None:
+    """Upstream enters and leaves in two calls. If Ctrl-C lands between them, others wait out one deadline."""
     expect(graphs, "graph")
-    stock_enter, stock_exit = (expect_function(graphs.graph, name, "self") for name in ("__enter__", "__exit__"))
-    under_way: weakref.WeakKeyDictionary[Any, ExitStack] = weakref.WeakKeyDictionary()
+    stock_enter = expect_function(graphs.graph, "__enter__", "self")
+    stock_exit = expect_function(graphs.graph, "__exit__", "self")
+    holds: weakref.WeakKeyDictionary[Any, Hold] = weakref.WeakKeyDictionary()
     follow_helpers(edits)
 
     @edits.replacing(graphs.graph, "__enter__")
     def enter(self: Any) -> Any:
         device = getattr(getattr(self, "capture_stream", None), "device_index", 0)
-        with ExitStack() as waits:
-            waits.enter_context(devices.capturing(device))
-            entered = stock_enter(self)
-            under_way[self] = waits.pop_all()
-        return entered
+        hold = holds[self] = Hold(devices.CAPTURE)
+        try:
+            hold.acquire(devices.device_lock(device))
+            return stock_enter(self)
+        except BaseException:
+            hold.release()
+            raise
 
     @edits.replacing(graphs.graph, "__exit__")
     def leave(self: Any, *exception: Any) -> Any:
-        with under_way.pop(self, ExitStack()):
-            return stock_exit(self, *exception)
+        hold = holds.get(self) or Hold(devices.CAPTURE)  # it may have been entered before install()
+        return hold.run(stock_exit, self, *exception)

@@ -6,14 +6,17 @@ to the first thread that compiles, and is freed with it. So a thread that never 
 
 from __future__ import annotations
 
-import _thread
 import sys
 import threading
+from _queue import SimpleQueue  # gevent replaces queue.SimpleQueue
 from contextlib import suppress
+from functools import partial
+from queue import Empty
 from typing import Any
 
-from ..core import versions
+from ..core import locks, versions
 from ..core.edits import Edits, NotNeeded, expect_function
+from ..core.native_threads import start_native_thread
 
 
 def apply(_: Any, edits: Edits) -> None:
@@ -23,20 +26,20 @@ def apply(_: Any, edits: Edits) -> None:
     ensure_guard = expect_function(torch._C, "_ensureCUDADeviceGuardSet")
     has_lasting_owner = False
 
-    def own_guard(made: threading.Event) -> None:
+    def own_guard(made: SimpleQueue[None]) -> None:
         try:
             ensure_guard()
         finally:
-            made.set()
-        threading.Event().wait()
+            made.put(None)
+        SimpleQueue().get()  # sleep for good
 
     @edits.replacing(torch._C, "_ensureCUDADeviceGuardSet")
     def ensure_lasting_guard() -> None:
         nonlocal has_lasting_owner
         if not has_lasting_owner and threading.current_thread() is not threading.main_thread():
-            with suppress(RuntimeError):  # no new thread can start: go on as stock does
-                # Not a threading.Thread, since some programs join every one of those.
-                _thread.start_new_thread(own_guard, (made := threading.Event(),))
-                made.wait()
+            made = SimpleQueue[None]()
+            with suppress(RuntimeError, Empty):  # no new thread can start: go on as stock does
+                start_native_thread(partial(own_guard, made))
+                made.get(timeout=locks.SHORT_WAIT)
         ensure_guard()
         has_lasting_owner = True

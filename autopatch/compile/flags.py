@@ -5,7 +5,7 @@ One patch for all of them: on torch 2.13 the leaking compile flag is what hides 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -13,16 +13,17 @@ from typing import Any
 
 from ..core import tricks
 from ..core.edits import Declined, Edits, NotNeeded, expect, expect_function
-from ..core.work import Work, assign_fact, fact
+from ..core.scopes import Scope, assign_scope_value, scope_value
 from ..settings.threads import follow_helpers
 from . import traces
 
-# The work in the process that has set a flag. Each warm call reads flags several times, and mostly this is empty.
-_autopatch_works: set[Work] = set()
+# The scopes in the process that have set a flag. Each warm call reads flags several times, and mostly this is empty.
+_autopatch_scopes: set[Scope] = set()
 
 
 def _autopatch_read(flag: str) -> bool:
-    return bool(fact(flag, False, traces.works()))
+    traces.join_by_dispatch_mode()
+    return bool(scope_value(flag, False))
 
 
 # torch's readers get the code of these, which so run with torch's globals.
@@ -34,39 +35,38 @@ def is_compiling() -> bool:
     if torch.jit.is_scripting():  # noqa: F821
         return False
     else:  # TorchScript compiles this function, and skips only an explicit else
-        return _autopatch_read("_is_compiling_flag") if _autopatch_works else False
+        return _autopatch_read("_is_compiling_flag") if _autopatch_scopes else False
 
 
 def is_exporting() -> bool:
-    return _autopatch_read("_is_exporting_flag") if _autopatch_works else False
+    return _autopatch_read("_is_exporting_flag") if _autopatch_scopes else False
 
 
 def is_fx_tracing() -> bool:
     if "is_fx_tracing_warning" in globals():
         is_fx_tracing_warning()  # noqa: F821
-    return _autopatch_read("_is_fx_tracing_flag") if _autopatch_works else False
+    return _autopatch_read("_is_fx_tracing_flag") if _autopatch_scopes else False
 
 
 def is_fx_symbolic_tracing() -> bool:
-    if _autopatch_works:
+    if _autopatch_scopes:
         return _autopatch_read("_is_fx_tracing_flag") and not torch.compiler.is_compiling()  # noqa: F821
     return False
 
 
-@contextmanager
-def raised(flag: str) -> Iterator[None]:
+def run_with_flag(flag: str, function: Callable[[], Any]) -> Any:
     """For the places where torch sets a flag with a `global` statement, which nothing can intercept."""
-    with Work({flag: True}) as work:
-        _autopatch_works.add(work)
-        try:
-            yield
-        finally:
-            _autopatch_works.discard(work)
+    scope = Scope({flag: True})
+    try:
+        _autopatch_scopes.add(scope)
+        return scope.run(function)
+    finally:
+        _autopatch_scopes.discard(scope)
 
 
 def _assign(flag: str, _: Any, value: bool) -> None:
     """torch and other libraries also assign the flags from outside, and later assign the old value."""
-    assign_fact(flag, value, _autopatch_read(flag), _autopatch_works)
+    assign_scope_value(flag, value, _autopatch_read(flag), _autopatch_scopes)
 
 
 def apply_to_compiler(compiler: Any, edits: Edits) -> None:
@@ -77,8 +77,15 @@ def apply_to_compiler(compiler: Any, edits: Edits) -> None:
         @edits.replacing(compiler, "_compile_session_context")
         @contextmanager
         def session_of_this_thread() -> Iterator[None]:
-            with session(), raised("_is_compiling_flag"):
-                yield
+            scope = Scope({"_is_compiling_flag": True})
+            try:
+                _autopatch_scopes.add(scope)
+                scope.open()
+                with session():
+                    yield
+            finally:
+                scope.close()
+                _autopatch_scopes.discard(scope)
 
 
 def apply_to_fx(symbolic_trace: Any, edits: Edits) -> None:
@@ -92,7 +99,7 @@ def _take_over(module: Any, edits: Edits, **readers: Any) -> None:
     if not readers.keys() <= vars(module).keys():
         raise NotNeeded("these flags are per thread in this torch")
     follow_helpers(edits)
-    edits.set(module, "_autopatch_works", _autopatch_works)
+    edits.set(module, "_autopatch_scopes", _autopatch_scopes)
     edits.set(module, "_autopatch_read", _autopatch_read)
     edits.on_undo(lambda: vars(module).update({flag: _autopatch_read(flag) for flag in readers}))
     members: dict[str, Any] = {"__reduce__": lambda self: (import_module, (self.__name__,))}  # for cloudpickle

@@ -1,19 +1,17 @@
-"""The two functions that every frame compile passes, one before dynamo's lock and one under it.
+"""The two functions that every frame compile passes, one before dynamo's `compile_lock` and one under it.
 
 Each function here named `for_...` belongs to a patch that has steps there.
 """
 
 from __future__ import annotations
 
-import sys
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from ..core.edits import Edits, expect, expect_function
 from ..core.own_frames import outside_caller
 from ..settings import context
-from . import function_limits, global_state, limit_hits, once, random_streams, resets
+from . import function_limits, global_state, limit_hits, once, resets, tracing_lock
 
 
 def for_settings(convert_frame: Any, edits: Edits) -> None:
@@ -32,8 +30,10 @@ def for_resets(dynamo: Any, edits: Edits) -> None:
 
 
 def for_random_streams(convert_frame: Any, edits: Edits) -> None:
-    random_streams.wrap_setters(edits)
-    random_streams.watch_users_code(sys.modules["torch._dynamo.output_graph"], edits)
+    from . import random_streams
+
+    random_streams.skip_restores(edits)
+    random_streams.wrap_dynamos_draws(edits)
     _wrap(convert_frame, edits)
 
 
@@ -47,45 +47,56 @@ def for_report(convert_frame: Any, edits: Edits) -> None:
     _wrap(convert_frame, edits)
 
 
+def for_tracing_lock(convert_frame: Any, edits: Edits) -> None:
+    _wrap(convert_frame, edits)
+
+
 def _wrap(convert_frame: Any, edits: Edits) -> None:
     expect(convert_frame, "CatchErrorsWrapper", "ConvertFrameAssert", "ConvertFrameReturn", "has_tensor_in_frame")
     expect(convert_frame.decorators, "_nonrecursive_disable_wrapper_code")
     stock_miss = expect_function(convert_frame.CatchErrorsWrapper, "__call__", "self", "frame")
     stock_convert = expect_function(convert_frame.ConvertFrameAssert, "__call__", "self", "frame")
 
+    # In both wrappers, the steps go from the innermost to the outermost.
     @edits.replacing(convert_frame.CatchErrorsWrapper, "__call__")
-    def on_miss(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as steps:
-            if "keep-random-streams" in on_miss.patches:
-                steps.enter_context(random_streams.noting_draws())
-            if "compile-once" in on_miss.patches:
-                steps.enter_context(once.compiles.noting_lookup(self))
-            if "settings-compile" in on_miss.patches:
-                steps.enter_context(context.compiling(function_limits.carried.get(self, {})))
-            return stock_miss(self, *args, **kwargs)
+    def on_miss(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(stock_miss, self, frame, *args, **kwargs)
+        if "safe-reset" in on_miss.patches:
+            call = partial(resets.noting_marks, frame.f_code, once.compiles.current_region(), call)
+        if "fx-turns" in on_miss.patches:
+            call = partial(tracing_lock.wanting_compile_lock, call)
+        if "settings-compile" in on_miss.patches:
+            call = partial(context.run_compile, function_limits.carried.get(self, {}), call)
+        if "compile-once" in on_miss.patches:
+            call = partial(once.compiles.lookup_scope(self).run, call)
+        if "keep-random-streams" in on_miss.patches:
+            from . import random_streams
+
+            call = partial(random_streams.run_compile, call)
+        return call()
 
     @edits.replacing(convert_frame.ConvertFrameAssert, "__call__")
     def under_lock(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if skipped := _skip_if_disabled(convert_frame, frame):
+        has_tensors = convert_frame.has_tensor_in_frame(frame)  # dynamo skips a frame that has none
+        if has_tensors and _is_disabled_by_caller(convert_frame):
+            skipped = convert_frame.ConvertFrameReturn(apply_to_code=False)
+            skipped.skip_reason = "its caller disables compiling for this frame alone"
             return skipped
         if "safe-reset" in under_lock.patches:
             resets.before_compile(frame.f_code, args[2] if len(args) > 2 else kwargs["frame_state"])
-        convert = partial(stock_convert, self, frame, *args, **kwargs)
+        call = partial(stock_convert, self, frame, *args, **kwargs)
         if "limit-report" in under_lock.patches:
-            convert = partial(limit_hits.timed, frame.f_code, convert)
+            call = partial(limit_hits.timed, frame.f_code, call)
         if "keep-global-state" in under_lock.patches:
-            convert = partial(global_state.keeping_others_changes, convert)
+            call = partial(global_state.keeping_others_changes, call)
         if "compile-once" in under_lock.patches:
-            return once.compiles.reuse_or(convert, frame)
-        return convert()
+            call = partial(once.compiles.reuse_or, call, frame)
+        if "fx-turns" in under_lock.patches and has_tensors:
+            call = partial(tracing_lock.run, tracing_lock.COMPILE, call)
+        return call()
 
 
-def _skip_if_disabled(convert_frame: Any, frame: Any) -> Any:
+def _is_disabled_by_caller(convert_frame: Any) -> bool:
     """Dynamo finds `disable(recursive=False)` by the first caller outside its own file, and now that is us."""
     caller = outside_caller(convert_frame.__name__)
-    disabled = caller and caller.f_code is convert_frame.decorators._nonrecursive_disable_wrapper_code
-    if not disabled or not convert_frame.has_tensor_in_frame(frame):
-        return None
-    skipped = convert_frame.ConvertFrameReturn(apply_to_code=False)
-    skipped.skip_reason = "its caller disables compiling for this frame alone"
-    return skipped
+    return caller is not None and caller.f_code is convert_frame.decorators._nonrecursive_disable_wrapper_code

@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any
 
 from ..core.edits import Edits, expect, expect_function
-from ..core.locks import ForkSafeLock, after_fork
-from ..core.work import Work, fact
+from ..core.locks import Lock, after_fork
+from ..core.scopes import Scope, scope_value
 from ..settings.threads import follow_helpers
 from .stand_ins import never_match
 
@@ -27,36 +27,60 @@ _SETTERS = (
 )
 _NEWER_SETTERS = ("_set_fp32_precision_setter",)
 _ATTEMPTS = 3
-_DTYPE_CHANGED = "a mark among the calls"
 
-_lock = ForkSafeLock()
-_watches: list[dict[Any, Callable[[], object]]] = []  # in a compile: others' latest call of each kind, oldest first
-after_fork(_watches.clear)
+_lock = Lock()
+
+
+class _Changes(Scope):
+    """What other threads set during one compile."""
+
+    def __init__(self) -> None:
+        super().__init__({_Changes: True})
+        self.calls: dict[Any, Callable[[], object]] = {}  # the latest of each kind, oldest first
+        self.dtype_changed = False
+
+    def run_and_repeat(self, convert: Callable[[], Any]) -> Any:
+        global _changes
+        try:
+            _changes = self
+            return self.run(convert)
+        finally:
+            try:
+                with _lock:
+                    _changes = None
+                    for call in self.calls.values():
+                        call()
+            finally:
+                _changes = None  # Ctrl-C may have ended the wait for the lock
+
+
+_changes: _Changes | None = None  # of the compile that is under way
+
+
+def _forget_parents_compile() -> None:
+    global _changes
+    _changes = None
+
+
+after_fork(_forget_parents_compile)
 
 
 def keeping_others_changes(convert: Callable[[], Any]) -> Any:
-    if _watches:  # a compile within a compile
+    if _changes is not None:  # a compile within a compile
         return convert()
     for attempts_left in reversed(range(_ATTEMPTS)):
-        _watches.append({})
-        calls = _watches[0]
+        changes = _Changes()
         try:
-            with Work({_lock: True}):
-                result = convert()
-            if _DTYPE_CHANGED not in calls or result.guarded_code is None:
-                return result
-            if not attempts_left:
-                never_match(result.guarded_code.guard_manager, "another thread changed the default dtype meanwhile")
-                return result
+            result = changes.run_and_repeat(convert)
         except AssertionError:
             # A change that comes after the restore fails dynamo's check of its own new guards.
-            if not (attempts_left and calls):
-                raise
-        finally:
-            with _lock:
-                _watches.clear()
-                for call in calls.values():
-                    call()
+            if attempts_left and changes.calls:
+                continue
+            raise
+        if not changes.dtype_changed or result.guarded_code is None:
+            return result
+    never_match(result.guarded_code.guard_manager, "another thread changed the default dtype meanwhile")
+    return result
 
 
 def watch_setters(convert_frame: Any, edits: Edits) -> None:
@@ -73,13 +97,14 @@ def _watch_setter(native: Any, name: str, edits: Edits) -> None:
     @edits.replacing(native, name)
     def watched(*args: Any, **kwargs: Any) -> Any:
         with _lock:
-            dtype, result = native.get_default_dtype(), setter(*args, **kwargs)
-            if _watches and not fact(_lock):
-                if native.get_default_dtype() != dtype:
-                    _watches[0][_DTYPE_CHANGED] = int
+            dtype = native.get_default_dtype()
+            result = setter(*args, **kwargs)
+            changes = _changes
+            if changes is not None and not scope_value(_Changes):
+                changes.dtype_changed |= native.get_default_dtype() != dtype
                 kind = setter, args[:-1]  # the precision setter takes a backend and an operation first
-                _watches[0].pop(kind, None)
-                _watches[0][kind] = partial(setter, *args, **kwargs)
+                changes.calls.pop(kind, None)
+                changes.calls[kind] = partial(setter, *args, **kwargs)
             return result
 
     watched.__module__, watched.__qualname__ = native.__name__, name  # FX graphs and pickle find it by these

@@ -1,7 +1,10 @@
 """Patch `cudagraph-sharing`: any number of threads can call one `reduce-overhead` graph, and each gets its own answer.
 
-A graph stays with its first caller, exactly as on stock, until a second thread calls it. From then on inference goes
-through the device's shared lane. A training graph moves to the new thread, or else that thread runs without it.
+Upstream: a graph has one recorded callable for all threads, and each call overwrites the last one's outputs.
+Patch: the main thread keeps stock's behaviour while it is a graph's only caller. All other inference goes through the
+device's shared pool, and gets copies. A training graph moves to a new thread, or else that thread runs without it.
+Fallback: declines if cudagraph_trees has changed shape.
+Remove when: torch records a graph for each thread, and its outputs outlast the next call.
 """
 
 from __future__ import annotations
@@ -14,8 +17,8 @@ from typing import Any
 
 from ..core import problems, tricks
 from ..core.edits import Edits, expect, expect_function
-from . import graph_lanes
-from .graph_lanes import Lane, SharedLane
+from . import graph_pools
+from .graph_pools import Pool, SharedPool
 
 _STASHED = "autopatch_caller"
 _MOST_MOVES = 2  # each costs a recording
@@ -27,16 +30,24 @@ class _Caller:
 
     def __init__(self) -> None:
         self.thread = threading.current_thread()
-        self.lanes: dict[int, Lane] = {}
+        self.pools: dict[int, Pool] = {}  # its own, by device
         self.calls = 0  # of compiled functions
-        self.serves = self.trains_without_graphs = False
+        # A worker's answers go to other threads, which may read them after its next call.
+        self.gets_copies = self.thread is not threading.main_thread()
+        self.trains_without_graphs = False
+        self.is_stashed = False
 
-    def begin_serving(self) -> None:
+    def reach_backward_passes(self) -> None:
+        if not self.is_stashed and self is _thread.caller:
+            tricks.stash(_STASHED, self)
+            self.is_stashed = True
+
+    def begin_sharing(self) -> None:
         """What it has returned may be in other threads' hands by now, so its own graphs must never run again."""
-        if not self.serves:
-            self.serves = True
-            for lane in list(self.lanes.values()):
-                lane.retire()
+        if not self.gets_copies:
+            self.gets_copies = True
+            for pool in list(self.pools.values()):
+                pool.shut_down()
 
 
 class _Thread(threading.local):
@@ -48,55 +59,69 @@ _thread = _Thread()
 
 def _find_caller() -> _Caller:
     native = sys.modules["torch"]._C
-    if _thread.caller is None and native._is_key_in_tls(_STASHED):
+    if native._is_key_in_tls(_STASHED):
         return native._get_obj_in_tls(_STASHED)  # type: ignore[no-any-return]
-    if (caller := _thread.caller) is None:
-        caller = _Caller()
-        if native._current_graph_task_id() != -1:  # this thread will run others' backward passes too
-            caller.serves = caller.trains_without_graphs = True
-        else:
-            tricks.stash(_STASHED, caller)
-            _thread.caller = caller
+    caller = _Caller()
+    if native._current_graph_task_id() != -1:  # this thread will run others' backward passes too
+        caller.gets_copies = True
+        caller.trains_without_graphs = True
+    else:
+        _thread.caller = caller
     return caller
 
 
 class _Graph:
-    def __init__(self, trees: Any, model: Any, make: Callable[[Any], Any], facts: dict[str, Any]) -> None:
-        self.trees, self.model, self.make = trees, model, make
-        self.device, self.is_inference = facts["device_index"], facts["is_inference"]
+    """What `cudagraphify_impl` returns."""
+
+    def __init__(self, trees: Any, model: Any, cudagraphify: Callable[[Any], Any], options: dict[str, Any]) -> None:
+        self.trees = trees
+        self.model = model
+        self.cudagraphify = cudagraphify
+        self.device = options["device_index"]
+        self.is_inference = options["is_inference"]
+        self.returns_inputs: bool | None = None
         self.owner: _Caller | None = None
         self.moves = 0
 
     def __call__(self, inputs: list[Any]) -> Any:
         caller = _thread.caller or _find_caller()
-        if caller.serves if self.is_inference else caller.trains_without_graphs:
-            return self._as_guest(caller, inputs)
-        if self.owner is not caller and not self._claim(caller):
-            return self._as_guest(caller, inputs)
-        if (lane := caller.lanes.get(self.device)) is None:
-            lane = caller.lanes[self.device] = Lane(self.trees, self.device)
-        with lane.lock:
-            if self.owner is caller and not (self.is_inference and caller.serves):  # it may have changed meanwhile
-                return (lane.recorded.get(id(self)) or lane.add(self, inputs))(inputs)
-        return self._as_guest(caller, inputs)
+        if not (self.is_inference and caller.gets_copies):  # a thread that only serves stashes nothing
+            caller.reach_backward_passes()
+        if not self._may_own(caller) or (self.owner is not caller and not self._claim(caller)):
+            return self._call_as_non_owner(caller, inputs)
+        if self.device not in caller.pools:
+            caller.pools[self.device] = Pool(self.trees, self.device)
+        pool = caller.pools[self.device]
+
+        def replay() -> Any:
+            if self.owner is caller and self._may_own(caller):
+                return pool.callable_for(self, inputs)(inputs)
+            return self._call_as_non_owner(caller, inputs)  # another thread has come meanwhile
+
+        return pool.call(self, inputs, replay)
+
+    def _may_own(self, caller: _Caller) -> bool:
+        return not (caller.gets_copies if self.is_inference else caller.trains_without_graphs)
 
     def _claim(self, caller: _Caller) -> bool:
-        with graph_lanes.changing:
-            if (before := self.owner) is not None:
+        with graph_pools.ownership:
+            previous = self.owner
+            if previous is not None:
                 if self.is_inference or self.moves >= _MOST_MOVES:
                     return False
-                self.moves += before.thread.is_alive() or before.calls < _CALLS_WORTH_A_MOVE
+                if previous.thread.is_alive() or previous.calls < _CALLS_WORTH_A_MOVE:
+                    self.moves += 1
             self.owner = caller
-        if before is not None and (lane := before.lanes.get(self.device)):
-            lane.retire()
+        if previous is not None and self.device in previous.pools:
+            previous.pools[self.device].shut_down()
         return True
 
-    def _as_guest(self, caller: _Caller, inputs: list[Any]) -> Any:
+    def _call_as_non_owner(self, caller: _Caller, inputs: list[Any]) -> Any:
         if self.is_inference:
             self.owner = self.owner or caller
-            self.owner.begin_serving()
-            caller.begin_serving()
-            return SharedLane.of(self.trees, self.device).run(self, inputs)
+            self.owner.begin_sharing()
+            caller.begin_sharing()
+            return SharedPool.of(self.trees, self.device).run(self, inputs)
         caller.trains_without_graphs = True  # so that the backward pass does not record over passing addresses
         problems.warn_once(
             "several threads run one reduce-overhead model with gradients on, so all but one of them run it without "
@@ -110,32 +135,46 @@ def apply(trees: Any, edits: Edits) -> None:
     expect(trees.CUDAGraphTreeManager, "shutdown", "live_cudagraph_pool_storages_in_curr_execution")
     stock = expect_function(trees, "cudagraphify_impl", "model", "inputs", "static_input_idxs")
     stock_reset = expect_function(trees, "reset_cudagraph_trees")
-    count_calls = _count_calls_per_thread(trees, edits)
+    start_counting = _count_calls_per_thread(trees, edits)
 
     @edits.replacing(trees, "cudagraphify_impl")
     def cudagraphify(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        count_calls()
+        start_counting()
         return _Graph(trees, model, lambda inputs: stock(model, inputs, *args, **kwargs), kwargs)
 
     @edits.replacing(trees, "reset_cudagraph_trees")
     def reset() -> None:
-        graph_lanes.retire_all(then=stock_reset)
+        graph_pools.reset(trees, stock_reset)
 
 
 def _count_calls_per_thread(trees: Any, edits: Edits) -> Callable[[], None]:
-    """Each compiled call lets graphs reuse the last one's memory, even in the middle of another thread's call."""
-    tracker, marks, manager = trees.GenerationTracker, trees.MarkStepBox, trees.CUDAGraphTreeManager
-    stock = expect_function(manager, "get_curr_generation")
+    """Each compiled call lets graphs reuse the last one's memory, even in the middle of another thread's call.
+
+    Counting starts with the first graph, so that other programs' warm calls do not pay for it.
+    """
+    tracker = trees.GenerationTracker
+    stock_generation = expect_function(trees.CUDAGraphTreeManager, "get_curr_generation")
+    stock_clear = expect_function(tracker, "clear").__func__
 
     def count() -> None:
-        if (caller := _thread.caller) is not None:
-            caller.calls += 1
+        if _thread.caller is not None:
+            _thread.caller.calls += 1
+
+    start_counting = partial(tricks.watch_increments(count), tracker, "generation")
 
     def generation() -> Any:
-        if marks.mark_step_counter or type(tracker.generation) is int:
-            return stock()
+        if trees.MarkStepBox.mark_step_counter or type(tracker.generation) is int:
+            return stock_generation()
         return (_thread.caller or _find_caller()).calls
 
-    edits.set(manager, "get_curr_generation", staticmethod(generation))
+    def clear(cls: Any) -> None:
+        """A reset puts a plain 0 there, though graphs that are in use outlive it."""
+        was_counting = type(tracker.generation) is not int
+        stock_clear(cls)
+        if was_counting:
+            start_counting()
+
+    edits.set(trees.CUDAGraphTreeManager, "get_curr_generation", staticmethod(generation))
+    edits.set(tracker, "clear", classmethod(clear))
     edits.on_undo(lambda: setattr(tracker, "generation", int(tracker.generation)))
-    return partial(tricks.watch_increments(count), tracker, "generation")
+    return start_counting

@@ -6,16 +6,21 @@
 from __future__ import annotations
 
 import sys
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from ..core import devices, locks
 from ..core.edits import Edits, NotNeeded, expect_function
-from ..core.locks import ForkSafeLock
-from ..core.work import COMPILE, TRACE, Turn, fact
+from ..core.locks import Activity, run_locked, single_flight
 from ..settings import context
 from ..settings.discovery import require_per_context_settings
-from . import fx_turns, limit_hits
+from . import limit_hits, tracing_lock
+
+_BACKWARD_COMPILE = Activity(
+    "compile of a backward graph",
+    lambda holder: 0 if devices.is_compiling_or_tracing() else locks.LONG_WAIT,
+    "Both compile it, as on stock torch.",
+)
 
 
 def for_settings(compile_fx: Any, edits: Edits) -> None:
@@ -37,14 +42,15 @@ def _wrap(compile_fx: Any, name: str, edits: Edits) -> None:
 
     @edits.replacing(compile_fx, name)
     def lower(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as steps:
-            if "inductor-turns" in lower.patches:
-                steps.enter_context(fx_turns.turn("lowering"))
-            if "settings-compile" in lower.patches:
-                steps.enter_context(context.compiling({}))
-            if "limit-report" in lower.patches:
-                return limit_hits.timed(None, partial(stock, *args, **kwargs))
-            return stock(*args, **kwargs)
+        # From the innermost step to the outermost.
+        call = partial(stock, *args, **kwargs)
+        if "limit-report" in lower.patches:
+            call = partial(limit_hits.timed, None, call)
+        if "settings-compile" in lower.patches:
+            call = partial(context.run_compile, {}, call)
+        if "inductor-turns" in lower.patches:
+            call = partial(tracing_lock.run, tracing_lock.INDUCTOR, call)
+        return call()
 
 
 def for_backward(runtime_wrappers: Any, edits: Edits) -> None:
@@ -56,10 +62,5 @@ def for_backward(runtime_wrappers: Any, edits: Edits) -> None:
     def compile_once(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.compiled_bw is not None or not compile_once.patches:
             return stock(self, *args, **kwargs)
-        with vars(self).setdefault("_autopatch_turn", Turn()).take(_wait):  # it looks again for itself
-            return stock(self, *args, **kwargs)
-
-
-def _wait(lock: ForkSafeLock) -> bool:
-    """The other thread's compile needs the turn that a compile or trace on this one holds."""
-    return lock.acquire(0 if fact(COMPILE) or fact(TRACE) else 20 * fx_turns.PATIENCE)
+        # Stock looks at `compiled_bw` again, so the second thread compiles nothing.
+        return run_locked(single_flight(id(self)), _BACKWARD_COMPILE, partial(stock, self, *args, **kwargs))

@@ -5,13 +5,17 @@ FX generates a graph's Python code at that call, and renames the graph's nodes w
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
+from ..core import locks
 from ..core.edits import Edits, expect, expect_function
-from ..core.work import TurnPerObject
+from ..core.locks import Activity, run_locked, single_flight
 from ..settings.threads import follow_helpers
 
-_generating = TurnPerObject()
+_GENERATING = Activity(
+    "first call of an FX graph", lambda holder: locks.SHORT_WAIT, "Both generate its code, as on stock."
+)
 
 
 def apply(lazy_graph_module: Any, edits: Edits) -> None:
@@ -21,5 +25,4 @@ def apply(lazy_graph_module: Any, edits: Edits) -> None:
 
     @edits.replacing(lazy_graph_module._LazyGraphModule, "_real_recompile")
     def generate_alone(self: Any) -> Any:
-        with _generating[self].take():
-            return generate(self)
+        return run_locked(single_flight(id(self)), _GENERATING, partial(generate, self))

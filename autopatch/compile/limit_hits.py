@@ -9,7 +9,7 @@ from typing import Any
 from ..core import journal, options, problems
 from ..core.edits import Declined, Edits, expect_function
 from ..core.own_frames import outside_caller
-from ..core.work import Work, fact
+from ..core.scopes import Scope, scope_value
 from ..settings.explain import explain
 from ..settings.origins import thread_name
 
@@ -34,12 +34,11 @@ def apply(convert_frame: Any, edits: Edits) -> None:
 
 def timed(code: Any, compile_it: Callable[[], Any]) -> Any:
     """`code` is None for a compile that does not pass dynamo, such as a backward graph's."""
-    if fact(timed):
+    if scope_value(timed):
         return compile_it()
     started = time.perf_counter()
     try:
-        with Work({timed: True}):
-            return compile_it()
+        return Scope({timed: True}).run(compile_it)
     finally:
         journal.note_compile_time(code and journal.function_name(code), time.perf_counter() - started)
 

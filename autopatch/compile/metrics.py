@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..core.edits import Declined, Edits, NotNeeded, expect, expect_function
-from ..core.work import Work, fact, own_works
+from ..core.scopes import Scope, own_scopes, scope_value
 from ..settings.threads import follow_helpers
 
 
@@ -18,16 +18,19 @@ class _MetricsOfThisCompile:
         self._utils, self._idle = utils, utils._METRICS_CONTEXT
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(fact(self, self._idle), name)
+        return getattr(scope_value(self, self._idle), name)
 
     def __enter__(self) -> Any:
-        metrics = fact(self) or self._utils.MetricsContext(on_exit=self._utils.record_compilation_metrics)
-        Work({self: metrics})
+        metrics = scope_value(self) or self._utils.MetricsContext(on_exit=self._utils.record_compilation_metrics)
+        Scope({self: metrics}).open()
         return metrics.__enter__()
 
     def __exit__(self, *exception: object) -> Any:
-        with next(work for work in own_works() if self in work.facts) as work:
-            return work.facts[self].__exit__(*exception)
+        scope = next(scope for scope in own_scopes() if self in scope.values)
+        try:
+            return scope.values[self].__exit__(*exception)
+        finally:
+            scope.close()
 
 
 def apply(utils: Any, edits: Edits) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ..core import journal, versions
 from ..core.edits import Edits, expect
 from ..core.locks import after_fork
-from ..core.work import Work, fact, own_works
+from ..core.scopes import Scope, own_scopes, scope_value
 from . import traces
 from .stand_ins import StandIns
 
@@ -37,21 +37,21 @@ class _Lookup(NamedTuple):
 
 
 class _Compiles:
-    """But for `noting_lookup`, used only under `compile_lock`."""
+    """But for `lookup_scope`, used only under `compile_lock`."""
 
     def start(self, convert_frame: Any, native: Any, edits: Edits) -> None:
         self._dynamo, self.stand_ins = convert_frame, StandIns(convert_frame, native, edits)
         self._entries, self._edits = native._debug_get_cache_entry_list, edits
-        self._region = getattr(native, "get_eval_frame_isolate_recompiles_id", lambda: _DEFAULT_REGION)
+        self.current_region = getattr(native, "get_eval_frame_isolate_recompiles_id", lambda: _DEFAULT_REGION)
         self._set_lru = getattr(native, "_set_lru_cache", None)  # from torch 2.10
         self.forget()
 
-    def noting_lookup(self, callback: Any) -> Work:
+    def lookup_scope(self, callback: Any) -> Scope:
         """Before the lock, because up to torch 2.14 another thread's call changes the region while this one waits."""
-        return Work({_Lookup: _Lookup(_backend_of(callback), self._region())})
+        return Scope({_Lookup: _Lookup(_backend_of(callback), self.current_region())})
 
     def reuse_or(self, convert: Callable[[], Any], frame: Any) -> Any:
-        lookup = fact(_Lookup, among=own_works())
+        lookup = scope_value(_Lookup, among=own_scopes())
         # With compiler collectives, a rank that skipped a compile would leave the others waiting.
         if lookup is None or self._dynamo.config.enable_compiler_collectives:
             return convert()

@@ -7,34 +7,47 @@ from __future__ import annotations
 
 import copy
 import sys
-import threading
 from typing import Any
 
 from ..core import tricks
 from ..core.edits import Edits, expect, expect_function
-from ..core.locks import ForkSafeLock
-from ..core.work import Work, assign_fact, fact, here, own_works
+from ..core.locks import Lock
+from ..core.scopes import Scope, assign_scope_value, here, own_scopes, scope_value
 from ..settings.store import assignments_are_shared
 from ..settings.threads import follow_helpers
 
 _STANCE, _STRICT, _STASHED = "stance", "error_on_graph_break", "autopatch_blocks"
 _ATTEMPTS = 8
-_lock = ForkSafeLock()
-_open: set[Work] = set()
-_thread = threading.local()
+_lock = Lock()
+_open: set[Scope] = set()
+_edits: list[Edits] = []  # the patch's, while it is applied
 
 
 def _in_force(key: str, otherwise: Any) -> Any:
-    """A backward pass may run on autograd's threads, which get what its starter has stashed."""
     native = sys.modules["torch"]._C
-    if fact(key) is not None:
-        if not hasattr(_thread, "stash"):
-            _thread.stash = []
-            tricks.stash(_STASHED, _thread.stash)
-        _thread.stash[:] = here.works
-    elif not hasattr(_thread, "stash") and native._is_key_in_tls(_STASHED):
-        return fact(key, otherwise, tuple(native._get_obj_in_tls(_STASHED)))
-    return fact(key, otherwise)
+    scopes = here.scopes
+    if native._is_key_in_tls(_STASHED):
+        scopes += native._get_obj_in_tls(_STASHED)
+    return scope_value(key, otherwise, scopes)
+
+
+def _reach_backward_passes(edits: Edits) -> None:
+    """A backward pass may run on autograd's threads, which get what its starter has stashed.
+
+    Only from a worker's first block on, so that other programs' backward passes do not pay for it.
+    """
+    autograd = sys.modules["torch"].autograd
+    stock = autograd._engine_run_backward
+
+    @edits.replacing(autograd, "_engine_run_backward")
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if scope_value(_STANCE) is None and scope_value(_STRICT) is None:
+            return stock(*args, **kwargs)
+        try:
+            tricks.stash(_STASHED, here.scopes)
+            return stock(*args, **kwargs)
+        finally:
+            tricks.unstash(_STASHED)
 
 
 def _standing(stance: Any) -> Any:
@@ -60,6 +73,7 @@ class _ByThread:
 def apply(decorators: Any, edits: Edits) -> None:
     dynamo, block = sys.modules["torch._dynamo.eval_frame"], expect_function(decorators, "set_stance")
     expect(dynamo, "_stance", "_callback_from_stance")
+    expect(sys.modules["torch"].autograd, "_engine_run_backward")
     stock_set = expect_function(decorators, "_set_stance", "stance")
     stock_enter, stock_exit = (expect_function(block, name, "self") for name in ("__enter__", "__exit__"))
     follow_helpers(edits)
@@ -73,7 +87,7 @@ def apply(decorators: Any, edits: Edits) -> None:
     @edits.replacing(decorators, "_set_stance")
     def set_stance(stance: Any) -> Any:
         with _lock:
-            own = next((work.facts for work in own_works() if _STANCE in work.facts), None)
+            own = next((scope.values for scope in own_scopes() if _STANCE in scope.values), None)
             if not assignments_are_shared():
                 _look_again_if_torn(dynamo, edits)
             before = shared()
@@ -88,21 +102,21 @@ def apply(decorators: Any, edits: Edits) -> None:
             vars(self.stance).pop("_autopatch_ended_at", None)
             if assignments_are_shared():
                 return stock_enter(self)
-            _open.add(Work({_STANCE: copy.copy(self.stance), id(self): True}))
+            _open.add(Scope({_STANCE: copy.copy(self.stance), id(self): True}).open())
             self.stance._autopatch_ended_at = self.prev  # making the block has set it for all
             show(shared())
-            _in_force(_STANCE, None)
+            _reach_backward_passes(edits)
 
     @edits.replacing(block, "__exit__")
     def leave(self: Any, *exception: Any) -> Any:
         with _lock:
-            work = next((work for work in _open if id(self) in work.facts and work in here.works), None)
-            work = work or next((work for work in _open if id(self) in work.facts), None)
+            scope = next((scope for scope in _open if id(self) in scope.values and scope in here.scopes), None)
+            scope = scope or next((scope for scope in _open if id(self) in scope.values), None)
             self.stance._autopatch_ended_at = self.prev
-            if work is None:
+            if scope is None:
                 return stock_exit(self, *exception)
-            work.end()
-            _open.remove(work)
+            scope.close()
+            _open.remove(scope)
             show(shared())
 
     edits.on_undo(lambda: setattr(dynamo, "_stance", shared()))
@@ -129,15 +143,17 @@ def _look_again_if_torn(dynamo: Any, edits: Edits) -> None:
 def _autopatch_strictness(shared: bool, value: bool | None = None) -> bool:
     """Reads or sets it. Returns what the whole process is to have, or for a read what this thread has."""
     if value is None:
-        return bool(_in_force(_STRICT, shared) if _strict_works else shared)
+        return bool(_in_force(_STRICT, shared) if _strict_scopes else shared)
     if assignments_are_shared():
         return value
-    assign_fact(_STRICT, value, _in_force(_STRICT, shared), _strict_works)
-    _in_force(_STRICT, shared)
+    assign_scope_value(_STRICT, value, _in_force(_STRICT, shared), _strict_scopes)
+    if scope_value(_STRICT) is not None:
+        with _lock:
+            _reach_backward_passes(_edits[0])
     return shared
 
 
-_strict_works: set[Work] = set()
+_strict_scopes: set[Scope] = set()
 _error_on_graph_break: bool  # torch's functions get the code of these two, which so run with torch's globals
 
 
@@ -153,6 +169,7 @@ def _set_error_on_graph_break(value: bool) -> None:
 
 def apply_to_graph_breaks(utils: Any, edits: Edits) -> None:
     if hasattr(utils, "_error_on_graph_break"):  # from torch 2.9
+        _edits[:] = [edits]
         edits.set(utils, "_autopatch_strictness", _autopatch_strictness)
         for donor in (_get_error_on_graph_break, _set_error_on_graph_break):
             tricks.swap_code(expect_function(utils, donor.__name__), donor, edits)

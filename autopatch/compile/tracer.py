@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ..core.edits import Edits, expect, expect_function
 from ..settings.threads import follow_helpers
-from . import flags, fx_turns, traces
+from . import flags, traces, tracing_lock
 
 
 def for_flags(symbolic_trace: Any, edits: Edits) -> None:
@@ -15,8 +15,8 @@ def for_flags(symbolic_trace: Any, edits: Edits) -> None:
     _wrap(symbolic_trace, edits)
 
 
-def for_turns(symbolic_trace: Any, edits: Edits) -> None:
-    fx_turns.confine_patches(symbolic_trace, edits)
+def for_lock(symbolic_trace: Any, edits: Edits) -> None:
+    traces.confine_patches(symbolic_trace, edits)
     _wrap(symbolic_trace, edits)
 
 
@@ -27,10 +27,10 @@ def _wrap(symbolic_trace: Any, edits: Edits) -> None:
 
     @edits.replacing(symbolic_trace.Tracer, "trace")
     def trace(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as steps:
-            if "fx-turns" in trace.patches:
-                steps.enter_context(fx_turns.turn("trace"))
-            if "tracing-flags" in trace.patches:
-                steps.enter_context(flags.raised("_is_fx_tracing_flag"))
-            with traces.tracing(self):
-                return stock(self, *args, **kwargs)
+        # From the innermost step to the outermost.
+        call = partial(traces.run, self, partial(stock, self, *args, **kwargs))
+        if "tracing-flags" in trace.patches:
+            call = partial(flags.run_with_flag, "_is_fx_tracing_flag", call)
+        if "fx-turns" in trace.patches:
+            call = partial(tracing_lock.run, tracing_lock.TRACE, call)
+        return call()

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypedDict
 
-from .locks import ForkSafeLock, after_fork
+from .locks import Lock, after_fork
 
 MOST_ENTRIES = 1000
 OTHERS = "(others)"
@@ -31,7 +31,7 @@ class Assignment(NamedTuple):
     origin: str
 
 
-lock = ForkSafeLock()
+lock = Lock()
 _assignments: dict[tuple[str, int | None], Assignment] = {}  # by setting and thread (None if shared), oldest first
 functions: dict[str, Counter[str]] = {}
 kernels: dict[str, Counter[str]] = {}

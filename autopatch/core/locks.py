@@ -1,12 +1,28 @@
-"""Locks that survive `fork`. The order in which to take them is in docs/how-it-works.md."""
+"""Locks that survive Ctrl-C, `fork` and gevent. docs/how-it-works.md has the order in which to take them.
+
+A lock is used in one of two ways: a plain `with` around a few lines of our own, or a Hold around other people's code.
+Each is a `_thread.RLock`, which gevent leaves alone, and which is taken and released with no Python code in between.
+"""
 
 from __future__ import annotations
 
+import _thread
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+from . import problems
+from .scopes import Scope, here, scope_value, still_open
+
+T = TypeVar("T")
+
+SHORT_WAIT = 30.0  # seconds, where the holder may well be waiting for the waiter
+LONG_WAIT = 120.0  # where it is far more likely to be busy
+_MOST_HOLDERS = 30  # a waiter that others keep overtaking waits for at most this many deadlines
+_POLL = 0.02
 
 
 def after_fork(action: Callable[[], object]) -> None:
@@ -14,37 +30,131 @@ def after_fork(action: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
-class ForkSafeLock:
-    """A re-entrant lock. A forked child keeps it if the forking thread held it, and finds it free otherwise."""
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A forked child keeps it if the forking thread held it, and finds it free otherwise."""
+
+    holder: Hold | None = None  # the latest
 
     def __init__(self) -> None:
-        self._lock: Any = threading.RLock()
-        self.purpose = ""  # the holder may tell waiters what it is doing
         _every_lock.add(self)
 
-    def acquire(self, timeout: float = -1) -> bool:
-        return bool(self._lock.acquire(True, min(timeout, threading.TIMEOUT_MAX)))
 
-    def release(self) -> None:
-        self._lock.release()
-
-    def is_mine(self) -> bool:
-        return bool(self._lock._is_owned())
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-
-
-_every_lock: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
+_every_lock: weakref.WeakSet[Any] = weakref.WeakSet()
+_NEVER_HELD = Lock()
 
 
 def _free_locks_of_lost_threads() -> None:
     for lock in _every_lock:
-        if not lock.is_mine():
-            lock._lock = threading.RLock()
+        if not lock._is_owned():
+            lock._at_fork_reinit()
 
 
 after_fork(_free_locks_of_lost_threads)
+
+
+class Activity(NamedTuple):
+    """What a lock is taken for."""
+
+    name: str
+    deadline: Callable[[Hold], float]  # seconds to wait for this holder. 0 means: go on at once, with no warning
+    advice: str  # for the warning after the deadline
+
+
+class _Thread(threading.local):
+    # Holders that outlasted a deadline of this thread. It may be their helper, so it does not wait for them again.
+    overdue: frozenset[tuple[str, int]] = frozenset()
+
+
+_this_thread = _Thread()
+
+
+class Hold(Scope):
+    """Holds one lock around other people's code. Acquire it inside `run`, which releases it whatever happens.
+
+    The holder's helpers, and nested calls, do not wait for it. They take an inner lock instead, one at a time.
+    """
+
+    def __init__(self, activity: Activity, subject: object = None) -> None:
+        super().__init__({})
+        self.activity = activity
+        self.subject = subject  # for a waiter's `deadline`
+        self.since = 0.0
+        self._lock = _NEVER_HELD
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        try:
+            return function(*args, **kwargs)
+        finally:
+            # Not self.release(): a signal handler could run as that call begins.
+            self.values = {}
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:  # we never got it
+                pass
+            self._lock = _NEVER_HELD
+            self.subject = None
+            here.scopes = still_open(here.scopes)
+
+    def acquire(self, lock: Lock) -> bool:
+        """False if the wait has ended without the lock."""
+        outer = scope_value(lock)
+        self._lock = lock if outer is None else outer.inner_lock()
+        is_held = self._lock.acquire(False) or self._wait()
+        if is_held:
+            self.since = time.monotonic()
+            self._lock.holder = self
+        self.values = {lock: self}
+        self.open()
+        return is_held
+
+    def release(self) -> None:
+        """Before `run` ends."""
+        self.run(tuple)
+
+    def inner_lock(self) -> Lock:
+        lock: Lock = vars(self).get("_inner") or vars(self).setdefault("_inner", Lock())
+        return lock
+
+    def _wait(self) -> bool:
+        began = time.monotonic()
+        while True:
+            holder = self._lock.holder or self  # none yet, for an instant
+            identity = holder.activity.name, holder.thread
+            deadline = self.activity.deadline(holder)
+            if holder.values and (not deadline or identity in _this_thread.overdue):
+                return False
+            if self._lock.acquire(True, _POLL):
+                return True
+            now = time.monotonic()
+            is_overdue = bool(holder.values) and now - max(began, holder.since) >= deadline
+            if is_overdue or now - began >= _MOST_HOLDERS * max(deadline, _POLL):
+                break
+        if deadline:
+            _this_thread.overdue |= {identity}
+            problems.warn_once(
+                f"a {self.activity.name} waited {deadline:g} s for another thread's {holder.activity.name}, "
+                f"and went on without it. {self.activity.advice}",
+                topic=self.activity.advice,
+            )
+        return False
+
+
+def run_locked(lock: Lock, activity: Activity, function: Callable[[], T]) -> T:
+    """After the deadline, the function runs beside the holder, as on stock."""
+    hold = Hold(activity)
+
+    def acquire_and_call() -> T:
+        hold.acquire(lock)
+        return function()
+
+    return hold.run(acquire_and_call)
+
+
+_flights: weakref.WeakValueDictionary[Hashable, Lock] = weakref.WeakValueDictionary()
+_flights_lock = Lock()
+
+
+def single_flight(key: Hashable) -> Lock:
+    """The lock of all who are doing one piece of work now. It is kept off their object, which stays picklable."""
+    with _flights_lock:
+        return _flights.setdefault(key, Lock())

@@ -44,6 +44,7 @@ class Options(NamedTuple):
     fail_on_recompile_limit_hit: bool | None = None
     config: tuple[ConfigItem, ...] = ()
     share: str = "main"
+    enable: tuple[str, ...] = ()
     disable: tuple[str, ...] = ()
     strict: bool = False
     autotune_wait: float = 60.0
@@ -191,7 +192,7 @@ VARIABLES = tuple(map(variable_for, Options._fields))
 
 def parse(patch_names: Collection[str], environ: Mapping[str, str] = os.environ) -> Options:
     values: dict[str, Any] = {}
-    parsers = _PARSERS | {"disable": partial(_patch_names, patch_names)}
+    parsers = _PARSERS | dict.fromkeys(("enable", "disable"), partial(_patch_names, patch_names))
     for field, variable in zip(Options._fields, VARIABLES, strict=True):
         if text := tidy(environ.get(variable, "")):
             try:

@@ -25,9 +25,19 @@ def pay_for_stash(state: object) -> None:
 
 
 def stash(name: str, state: object) -> None:
-    """Where autograd's threads find it. Once for each thread and name."""
+    """Where autograd's threads find it. Use it sparingly on a thread that may end.
+
+    C++ drops it after the thread's end, and makes a thread state for that without the GIL. On Python 3.10,
+    a child that is forked at that moment inherits the interpreter's lock for thread states, and hangs in `os.fork`.
+    """
     pay_for_stash(state)
     sys.modules["torch"]._C._stash_obj_in_tls(name, state)
+
+
+def unstash(name: str) -> None:
+    native = sys.modules["torch"]._C
+    if hasattr(native, "_remove_obj_from_tls"):  # from torch 2.13
+        native._remove_obj_from_tls(name)
 
 
 def swap_code(function: Any, donor: Any, edits: Edits) -> None:

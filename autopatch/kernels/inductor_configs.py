@@ -9,12 +9,11 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from ..choice.launch import Items
 from ..core.edits import Edits, expect, expect_function
-from ..core.work import fact
+from ..core.scopes import scope_value
 from . import describe, inductor_questions
 from .inductor_questions import GRID, TIMING
 
@@ -77,7 +76,7 @@ def autotune_to_one_config(step: Callable[..., Any], tuner: Any, /, *args: Any, 
     trial.reset_to_zero_args(*args, **kwargs)  # as a timing ends. A first launch must not depend on who timed
     built[winner].config.found_by_coordesc = built[winner].config.found_by_combo_autotune = True
     _keep(trial, built[winner])
-    if not fact(TIMING):
+    if not scope_value(TIMING):
         _decided[tuner] = built[winner]
     vars(tuner).update(vars(trial))
 
@@ -125,19 +124,27 @@ def _launcher(tuner: Any, config: Items, grid: list[Items]) -> Any:
     for launcher in tuner.launchers:
         if values_of(launcher.config) == config:
             return launcher
-    with suppress(Exception):  # whatever the compiler or the driver makes of it
-        if config in grid:
-            values = {name: tuner.inductor_meta[GRID][grid.index(config)][name] for name, _ in config}
-        elif tuner.custom_kernel or [(n, type(v)) for n, v in config] != [(n, type(v)) for n, v in grid[0]]:
-            return None
-        else:  # coordinate descent and the scaling of blocks leave the grid
-            values = dict(config)
+    if config in grid:
+        values = {name: tuner.inductor_meta[GRID][grid.index(config)][name] for name, _ in config}
+    elif tuner.custom_kernel or _shape(config) != _shape(grid[0]):
+        return None
+    else:  # coordinate descent and the scaling of blocks leave the grid
+        values = dict(config)
+    if tuner.fn.fn is None:  # a worker compiled it
+        tuner.fn = tuner._reload_kernel().fn
+    try:
+        if config not in grid:
             # The code leaves out masks that no block up to this size needs.
             heuristics.check_max_block({name: value for name, value in config if name.endswith("BLOCK")})
-        if tuner.fn.fn is None:  # a worker compiled it
-            tuner.fn = tuner._reload_kernel().fn
         return tuner._precompile_config(heuristics.config_from_dict(values)).make_launcher()
-    return None
+    except Exception:
+        # A pin or a peer can name any values, which the compiler or the driver may refuse. The caller reports that.
+        # The kernel has compiled with another config, so Triton has hashed it and keeps nothing from this attempt.
+        return None
+
+
+def _shape(config: Items) -> list[tuple[str, type]]:
+    return [(name, type(value)) for name, value in config]
 
 
 def _keep(tuner: Any, launcher: Any) -> None:

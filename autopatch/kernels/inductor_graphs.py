@@ -14,7 +14,7 @@ from ..choice.launch import Items, Question
 from ..core import journal, problems
 from ..core.edits import Edits, NotNeeded, expect, expect_function
 from ..core.own_frames import outside_caller
-from ..core.work import fact
+from ..core.scopes import scope_value
 from .inductor_questions import PATCH, TIMING, here, label, require_a_mode
 
 # Settings with which torch chooses by timing where we do not reach: (module, path, value).
@@ -95,7 +95,7 @@ def warn_of_timings(benchmarking: Any, edits: Edits) -> None:
         stock()
         caller = outside_caller(benchmarking.__name__, "contextlib", "torch._inductor.utils")
         module = str(caller and caller.f_globals.get("__name__"))
-        if module.startswith("torch.") and not module.endswith(_HARMLESS) and not fact(TIMING):
+        if module.startswith("torch.") and not module.endswith(_HARMLESS) and not scope_value(TIMING):
             _warn(f"a timing in {module}")
 
 

@@ -14,7 +14,7 @@ from ..choice import decide, pins
 from ..choice.launch import Fits, Items, Question
 from ..core import journal, options
 from ..core.edits import NotNeeded
-from ..core.work import Work, fact
+from ..core.scopes import Scope, scope_value
 from . import describe
 
 PATCH = "inductor-choice"
@@ -78,7 +78,7 @@ def decided(
     asked: Question, fits: Fits, tune: Callable[[], Items], first: Callable[[], Items], *, bakes: bool = True
 ) -> Items:
     """`tune` returns nothing if it has no winner. An answer that `bakes` becomes part of a cached graph."""
-    if fact(TIMING):
+    if scope_value(TIMING):
         return tune()
     if answer := decide.ask(asked, fits):
         config = first() if answer.how == "first" else answer.config
@@ -93,8 +93,8 @@ def decided(
     return config
 
 
-def timing() -> Work:
-    return Work({TIMING: True})
+def run_timing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return Scope({TIMING: True}).run(function, *args, **kwargs)
 
 
 def label(name: str) -> str:

@@ -10,7 +10,6 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,8 @@ from typing import Any
 from ..choice import decide
 from ..choice.launch import Items, Question
 from ..core.edits import Edits, expect, expect_function
-from ..core.work import fact
-from .inductor_questions import TIMING, about_kernel, decided, id_of, question, require_a_mode, timing
+from ..core.scopes import scope_value
+from .inductor_questions import TIMING, about_kernel, decided, id_of, question, require_a_mode, run_timing
 
 Times = Sequence[float]  # milliseconds; infinite for what cannot run
 
@@ -48,7 +47,7 @@ def for_templates(codecache: Any, edits: Edits) -> None:
 
     @edits.replacing(codecache.PersistentCache, "lookup")
     def lookup(self: Any, choices: Any, op: str, inputs: str, benchmark: Any, *args: Any, **kwargs: Any) -> Any:
-        if not choices or fact(TIMING):
+        if not choices or scope_value(TIMING):
             return stock(self, choices, op, inputs, benchmark, *args, **kwargs)
         offered = _with_failed(choices)
         precision = sys.modules["torch"].backends.cuda.matmul
@@ -63,16 +62,14 @@ def for_templates(codecache: Any, edits: Edits) -> None:
         measured: dict[Any, float] = {}
 
         def measure() -> Times:
-            with timing():
-                measured.update(stock(self, choices, op, inputs, benchmark, *args, **kwargs))
+            measured.update(run_timing(stock, self, choices, op, inputs, benchmark, *args, **kwargs))
             can_run = any(map(math.isfinite, measured.values()))
             return [measured.get(choice, math.inf) for choice in offered] if can_run else []
 
         def first() -> Times:
             """As torch's deterministic mode, a library's kernel if there is one. But only one that runs."""
             for choice in sorted(choices, key=lambda choice: type(choice).__name__ != "ExternKernelCaller"):
-                with timing():
-                    measured.update(benchmark([choice]))
+                measured.update(run_timing(benchmark, [choice]))
                 if math.isfinite(measured[choice]):
                     return _only(offered.index(choice), len(offered))
             return []
@@ -103,15 +100,15 @@ def for_fusions(triton_codegen: Any, edits: Edits) -> None:
     @edits.replacing(triton_codegen.TritonScheduling, "benchmark_codegened_module")
     def benchmark(self: Any, mod: Any, *args: Any, **kwargs: Any) -> Any:
         def measure() -> Times:
-            with timing():
-                return [stock(self, mod, *args, **kwargs)[0]]
+            return [run_timing(stock, self, mod, *args, **kwargs)[0]]
 
         def first() -> Times:
             """With equal times, inductor fuses what compiles and keeps the split size that it began with."""
-            with suppress(Exception):
+            try:
                 mod.triton_.precompile()
-                return [1.0]
-            return [math.inf]
+            except Exception:  # stock's timing also rates a candidate that fails as infinitely slow, and drops it
+                return [math.inf]
+            return [1.0]
 
         asked = about_kernel(mod.triton_, "time")._replace(name="fusion")
         return _times(asked, 1, measure, first)[0], mod.__file__

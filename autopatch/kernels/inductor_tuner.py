@@ -1,22 +1,24 @@
 """Patch `inductor-autotune-lock`: threads that reach one of inductor's kernels together tune it once.
 
-Each step that replaces the kernel's launchers takes a turn. `run` stays as it is, so a warm launch meets none of this.
+Each step that replaces the kernel's launchers takes a lock. `run` stays as it is, so a warm launch meets none of this.
 """
 
 from __future__ import annotations
 
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ..core import devices, journal
+from ..core import devices, journal, locks, problems
 from ..core.edits import Edits, expect, expect_function
-from ..core.work import TurnPerObject, fact
+from ..core.locks import Activity, run_locked, single_flight
+from ..core.scopes import scope_value
 from ..settings.threads import follow_helpers
 from . import inductor_configs, inductor_questions
 
-_tuning = TurnPerObject()
+_TUNING = Activity("tuning by inductor", lambda holder: locks.LONG_WAIT, "Both tune that kernel, as on stock torch.")
 _done: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
@@ -49,46 +51,56 @@ def for_captures(heuristics: Any, edits: Edits) -> None:
 
     @edits.replacing(heuristics.CachingAutotuner, "bench")
     def bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with devices.timing(getattr(self.device_props, "index", None) or 0):
-            return stock(self, *args, **kwargs)
+        lock = devices.device_lock(getattr(self.device_props, "index", None) or 0)
+        return run_locked(lock, devices.TUNING, partial(stock, self, *args, **kwargs))
 
 
 def _once(tuner_class: type, name: str, edits: Edits, *, refines: bool) -> None:
     """A step that `refines` takes a launcher and returns a better one, which `run` then makes the only one."""
     step = expect_function(tuner_class, name, "self")
 
-    def is_done(tuner: Any) -> bool:
+    def is_done(tuner: Any, args: Any, kwargs: Any) -> bool:
+        if name == "precompile" and (args or kwargs):  # `run` passes none, so this is someone else's wish
+            return False
         return name in _done.get(tuner, ()) and len(tuner.launchers) == 1
+
+    def unless_done(tuner: Any, args: Any, kwargs: Any) -> Any:
+        if is_done(tuner, args, kwargs):  # while we waited
+            return tuner.launchers[0] if refines else None
+        started = time.perf_counter()
+        is_chosen = inductor_questions.PATCH in step_once.patches
+        call: Callable[..., Any] = step
+        if is_chosen and not refines:
+            call = partial(getattr(inductor_configs, name), step)
+        result = call(tuner, *args, **kwargs)
+        if refines and len(tuner.launchers) == 1:
+            tuner.launchers = [result]  # before the next thread gets the lock
+        _note(tuner, name, None if is_chosen else time.perf_counter() - started)
+        _done.setdefault(tuner, set()).add(name)
+        return result
 
     @edits.replacing(tuner_class, name)
     def step_once(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_wanted_anyway = name == "precompile" and (args or kwargs)  # `run` passes none
-        if is_wanted_anyway or not is_done(self):
-            with _tuning[self].take():
-                if is_wanted_anyway or not is_done(self):
-                    started, is_chosen = time.perf_counter(), inductor_questions.PATCH in step_once.patches
-                    if is_chosen and not refines:
-                        result = getattr(inductor_configs, name)(step, self, *args, **kwargs)
-                    else:
-                        result = step(self, *args, **kwargs)
-                    if refines and len(self.launchers) == 1:
-                        self.launchers = [result]  # before the next thread gets its turn
-                    _note(self, name, None if is_chosen else time.perf_counter() - started)
-                    _done.setdefault(self, set()).add(name)
-                    return result
-        return self.launchers[0] if refines else None
+        call = partial(unless_done, self, args, kwargs)
+        return call() if is_done(self, args, kwargs) else run_locked(single_flight(id(self)), _TUNING, call)
 
 
 def _note(tuner: Any, step: str, seconds: float | None) -> None:
     """For the report. `seconds` is None where `inductor-choice` does the counting."""
-    with suppress(Exception):  # a subclass may lack what we read, and a launch matters more
-        has_tuned = step == "autotune_to_one_config" or (step != "precompile" and inductor_configs.is_refined(tuner))
-        if fact(inductor_questions.TIMING) or not (has_tuned or inductor_configs.is_from_cache(tuner)):
-            return
-        label = inductor_questions.label(inductor_questions.name_of(tuner))
-        if has_tuned and seconds is not None:
-            is_first_step = _done.get(tuner, set()) <= {"precompile"}
-            journal.count(journal.kernels, label, tuned=int(is_first_step), tuning_seconds=seconds)
-        if len(tuner.launchers) == 1:
-            winner = inductor_configs.values_of(tuner.launchers[0].config)
-            journal.note_winner(label, inductor_questions.id_of(tuner), dict(winner))
+    try:
+        _count(tuner, step, seconds)
+    except Exception as error:  # it only reads, and a subclass may lack what it reads
+        problems.warn_once(f"the report leaves out a kernel of {type(tuner).__name__}: {error!r}", topic=_note)
+
+
+def _count(tuner: Any, step: str, seconds: float | None) -> None:
+    has_tuned = step == "autotune_to_one_config" or (step != "precompile" and inductor_configs.is_refined(tuner))
+    if scope_value(inductor_questions.TIMING) or not (has_tuned or inductor_configs.is_from_cache(tuner)):
+        return
+    label = inductor_questions.label(inductor_questions.name_of(tuner))
+    if has_tuned and seconds is not None:
+        is_first_step = _done.get(tuner, set()) <= {"precompile"}
+        journal.count(journal.kernels, label, tuned=int(is_first_step), tuning_seconds=seconds)
+    if len(tuner.launchers) == 1:
+        winner = inductor_configs.values_of(tuner.launchers[0].config)
+        journal.note_winner(label, inductor_questions.id_of(tuner), dict(winner))

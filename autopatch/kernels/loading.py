@@ -1,18 +1,21 @@
 """Patch `triton-kernel-load`: no thread sees a half-loaded CompiledKernel.
 
-Triton publishes the launcher before the function handle. We load into a twin and publish it whole.
+Triton publishes the launcher before the function handle. We load into a private copy and publish it whole.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
+from ..core import locks
 from ..core.edits import Edits, expect_function
+from ..core.locks import Activity, Lock, run_locked, single_flight
 from ..core.own_frames import never_compiled
-from ..core.work import TurnPerObject
 from ..settings.threads import follow_helpers
 
-_loading = TurnPerObject()
+_LOADING = Activity("load of a Triton kernel", lambda holder: locks.SHORT_WAIT, "Both load it, and the first is kept.")
+_publishing = Lock()
 _SIGNS_OF_READINESS = {"function": 1, "run": 2, "_run": 2, "module": 3}  # readers test these, so they come last
 
 
@@ -29,21 +32,27 @@ def apply(triton: Any, edits: Edits) -> None:
         if self.function is not None or not load_whole.patches:  # a backend that gives no module loads each time
             load(self)
             return
-        with _loading[self].take():
-            if self.module is None and self.function is None:
-                _load_through_twin(self, load)
+        run_locked(single_flight(id(self)), _LOADING, partial(_load_through_copy, self, load))
 
 
-def _load_through_twin(kernel: Any, load: Any) -> None:
-    twin = object.__new__(type(kernel))
-    loaded = vars(twin)
-    loaded.update(vars(kernel))
+def _load_through_copy(kernel: Any, load: Any) -> None:
+    if kernel.module is not None or kernel.function is not None:  # while we waited
+        return
+    copy = object.__new__(type(kernel))
+    vars(copy).update(vars(kernel))
     is_loaded = False
     try:
-        load(twin)
+        load(copy)
         is_loaded = True
     finally:
-        if is_loaded or twin.module is not None:  # after an error too: Triton then leaves a launcher that raises it
-            for name in sorted(loaded, key=lambda name: _SIGNS_OF_READINESS.get(name, 0)):
-                vars(kernel)[name] = loaded[name]
-            twin.module = None  # or its __del__ would unload it
+        if is_loaded or copy.module is not None:  # after an error too: Triton then leaves a launcher that raises it
+            _publish(kernel, copy)
+
+
+def _publish(kernel: Any, copy: Any) -> None:
+    fields = sorted(vars(copy).items(), key=lambda field: _SIGNS_OF_READINESS.get(field[0], 0))
+    with _publishing:
+        if kernel.module is None:
+            copy.module = None  # or its __del__ would unload it
+            for name, value in fields:
+                vars(kernel)[name] = value

@@ -8,68 +8,94 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
-from threading import get_ident
 from typing import Any
 
 from ..choice import decide
 from ..choice.launch import Launch
 from ..core import devices, edits, journal, problems, versions
-from ..core.work import Turn, Work, fact
-from . import describe, foreign_runs, parallel
-from .state import cold_call, state_of
-from .timing import Tuning
+from ..core.locks import Activity, Hold, single_flight
+from ..core.scopes import Scope, scope_value
+from . import describe, foreign_runs, parallel, timing
+from .state import run_cold_call, state_of
+
+_TUNING_A_KEY = Activity("cold launch", devices.autotune_wait, devices.ADVICE)
 
 
-class Warmup:
-    """It times nothing, so it takes no turn."""
+class WarmupCall:
+    """A call of `Autotuner.warmup`. It times nothing, so it takes no lock."""
 
     def __init__(self, tuner: Any, args: Any, kwargs: dict[str, Any], patches: set[str]) -> None:
-        self.tuner, self.args, self.kwargs, self.patches = tuner, args, kwargs, patches
-        self.thread = get_ident()
-        self.until_timed = ExitStack()
+        self.tuner = tuner
+        self.args = args
+        self.kwargs = kwargs
+        self.patches = patches
+        self.scope = Scope({})
+        self.grid: parallel.GridCompile | None = None
         # Then we never see the list that Triton goes on with.
         self.prunes_itself = getattr(tuner.prune_configs, "__globals__", None) is not vars(edits)
 
     def launch(self, stock: Callable[..., Any]) -> Any:
-        with cold_call(self.tuner, self), self.until_timed:
-            return stock(self.tuner, *self.args, **self.kwargs)
+        return self._run(partial(stock, self.tuner, *self.args, **self.kwargs))
+
+    def _run(self, launch: Callable[[], Any]) -> Any:
+        try:
+            return run_cold_call(self.tuner, self, self.scope, launch)
+        finally:
+            self._forget_grid()
 
     def prune(self, stock: Callable[[], Any]) -> Any:
         configs = stock()
-        if not self.prunes_itself and self.thread == get_ident():
-            self._compile(configs, partial(self.tuner.fn.warmup, *self.args, **self.kwargs), None)
+        if not self.prunes_itself and self.scope.is_mine():
+            self._plan_compiles(configs, partial(self.tuner.fn.warmup, *self.args, **self.kwargs))
+            if self.grid is not None:
+                self.grid.compile_ahead(will_launch=False)
         return configs
 
-    def _compile(self, configs: Any, request: Callable[..., Any], aside: Callable[[], Any] | None) -> None:
-        if "parallel-compile" in self.patches:
-            arguments = (*self.args, *self.kwargs.values())
-            self.until_timed.enter_context(parallel.compiled(self.tuner, configs, arguments, request, aside))
+    def _plan_compiles(self, configs: Any, request: Callable[..., Any]) -> None:
+        if "parallel-compile" in self.patches and parallel.jit_function(self.tuner) is not None:
+            self.grid = parallel.GridCompile(self.tuner, configs, (*self.args, *self.kwargs.values()), request)
+            self.scope.values[parallel.GridCompile, id(self.grid.jit)] = self.grid
+
+    def _forget_grid(self) -> None:
+        if self.grid is not None:
+            self.grid.forget()
 
 
-class Miss(Warmup):
+class AutotuneCall(WarmupCall):
+    """A call of `Autotuner.run` that missed the tuner's cache."""
+
     def __init__(self, tuner: Any, args: Any, kwargs: dict[str, Any], patches: set[str], key: Any) -> None:
         super().__init__(tuner, args, kwargs, patches)
-        self.key, self.state = key, state_of(tuner)
+        self.key = key
+        self.state = state_of(tuner)
         self.has_own_key = key is None or self.state.has_own_key
         self.caches_results = getattr(tuner, "cache_results", False)
-        self.is_nested = fact(Miss, False)
-        self.until_settled = ExitStack()
+        self.is_nested = scope_value(AutotuneCall, False)
+        self.scope.values[AutotuneCall] = True
+        self.key_hold = Hold(_TUNING_A_KEY)
+        self.tuning = timing.Tuning(waits_for_tunings="autotune-lock" in patches)
         self.pruned: Any = None  # if we have asked for it before Triton did
         self.valid: list[Any] = []
         self.described: Launch | None = None
         self.missed_at: float | None = None
-        self.expects_hit = self.is_timing = False
+        self.expects_hit = False
+        self.is_timing = False
 
     def launch(self, stock: Callable[..., Any]) -> Any:
         run = partial(stock, self.tuner, *self.args, **self.kwargs)
-        with cold_call(self.tuner, self), Work({Miss: True}), self.until_settled, self.until_timed:
-            if self.has_own_key:
-                return run()
-            self._wait_for_key()
+        if not self.has_own_key:
+            run = partial(self.key_hold.run, self._run_for_key, run)
+        return self._run(partial(self.tuning.run, run))
+
+    def _run_for_key(self, run: Callable[[], Any]) -> Any:
+        try:
+            # A nested launch does not wait: the key's holder may want the device's lock, which we have.
+            if "autotune-lock" in self.patches and not self.is_nested:
+                self.key_hold.acquire(single_flight((id(self.tuner), self.key)))
+                self.state.unpublished.add(self.key)
             if self.key in self.tuner.cache:
-                self.until_settled.close()
+                self._release_key()
                 return run()
             if "deferred-errors" in self.patches:
                 problems.raise_deferred()
@@ -79,15 +105,15 @@ class Miss(Warmup):
             if self.prunes_itself and not self.caches_results:
                 self._begin_timing([])
             result = run()
-            self.settle()  # if nothing was timed
+            self.publish()  # if nothing was timed
             return result
+        finally:
+            self._release_key()
 
-    def _wait_for_key(self) -> None:
-        if "autotune-lock" in self.patches and not self.is_nested:  # the key's tuner may want a turn that we hold
-            turn = self.state.unsettled.setdefault(self.key, Turn())
-            self.until_settled.enter_context(turn.take(lambda lock: devices.wait_a_while(lock.acquire)))
-            self.until_settled.callback(self.state.unsettled.pop, self.key, None)
-            self.state.unsettled[self.key] = turn  # the previous holder has removed it
+    def _release_key(self) -> None:
+        if self.key_hold.values:
+            self.state.unpublished.discard(self.key)
+            self.key_hold.release()
 
     def _choose(self) -> decide.Choice | None:
         if "autotune-choice" not in self.patches or not decide.asked_for():
@@ -99,15 +125,16 @@ class Miss(Warmup):
         return decide.choose(self.described)
 
     def _run_chosen(self, run: Callable[[], Any], choice: decide.Choice) -> Any:
-        triton, configs = sys.modules["triton"], [self.valid[place] for place in choice.places]
+        triton = sys.modules["triton"]
         errors = triton.runtime.errors
         cannot_run = errors.OutOfResources, errors.PTXASError, triton.compiler.errors.CompileTimeAssertionFailure
+        configs = [self.valid[place] for place in choice.places]
         self._reset_arguments(configs[0])
         self.expects_hit = True
         for config in configs:
             self.tuner.cache[self.key] = config
             if choice.how != "first":  # or else other threads must not use it until it is known to run
-                self.until_settled.close()
+                self._release_key()
             try:
                 result = run()
             except BaseException as error:
@@ -126,11 +153,12 @@ class Miss(Warmup):
             self.tuner.pre_hook({**self.tuner.nargs, **self.kwargs, **config.all_kwargs()}, reset_only=True)
 
     def prune(self, stock: Callable[[], Any]) -> Any:
-        if self.thread != get_ident() or self.is_timing:
+        if not self.scope.is_mine() or self.is_timing:
             return stock()
         configs = stock() if self.pruned is None or self.prunes_itself else self.pruned
-        if self.expects_hit and self.key in self.tuner.cache:
-            self.has_own_key = self.state.has_own_key = True
+        if self.expects_hit and self.key in self.tuner.cache:  # so Triton's `run` makes another key than ours
+            self.has_own_key = True
+            self.state.has_own_key = True
             del self.tuner.cache[self.key]
         if self.has_own_key:
             configs = foreign_runs.narrow(self.tuner, self.kwargs, configs, self.patches)
@@ -140,7 +168,7 @@ class Miss(Warmup):
 
     def time_after_all(self, configs: Any, bench: Callable[[], None]) -> None:
         """Triton's result cache has no answer."""
-        if self.thread == get_ident():
+        if self.scope.is_mine():
             self._begin_timing(configs)
         bench()
 
@@ -150,21 +178,29 @@ class Miss(Warmup):
         self.is_timing = True
         if len(configs) == 1 and not versions.TIMES_A_LONE_CONFIG.holds():
             return
-        device = parallel.device_of(self.tuner, in_parallel="parallel-compile" in self.patches)
-        tuning = Tuning(device, takes_turns="autotune-lock" in self.patches)
-        self.until_timed.enter_context(tuning)
-        request = partial(self.tuner.fn.run, *self.args, **self.kwargs | {"warmup": True})
-        self._compile(configs, request, tuning.stepping_aside)
-        tuning.take_turn()
+        self.tuning.begin(parallel.device_of(self.tuner, in_parallel="parallel-compile" in self.patches))
+        self._plan_compiles(configs, partial(self.tuner.fn.run, *self.args, **self.kwargs | {"warmup": True}))
+        if self.grid is not None:
+            self.grid.step_aside = self.tuning.step_aside
+            if timing.uses_default_benchmarker(self.tuner):
+                self.grid.compile_ahead()
+        self.tuning.lock_device()
 
-    def settle(self) -> None:
-        if self.thread != get_ident():
+    def before_config(self, config: Any) -> None:
+        if self.grid is not None:
+            self.grid.current_config = config
+
+    def publish(self) -> None:
+        """The winner is in the tuner's cache. Let `choice/` hear of it, and then let other threads use it."""
+        if not self.scope.is_mine():
             return
-        self.until_timed.close()
-        started, self.missed_at = self.missed_at, None
-        if started is None:
+        self.tuning.end()
+        self._forget_grid()
+        if self.missed_at is None:
             return
-        journal.count(journal.kernels, describe.name(self.tuner), tuned=1, tuning_seconds=time.perf_counter() - started)
+        seconds = time.perf_counter() - self.missed_at
+        self.missed_at = None
+        journal.count(journal.kernels, describe.name(self.tuner), tuned=1, tuning_seconds=seconds)
         if self.key not in self.tuner.cache:
             if "autotune-fast-path" not in self.patches:  # with it, we know the key; someone has cleared the cache
                 self.state.has_own_key = True
@@ -176,7 +212,7 @@ class Miss(Warmup):
             if self.caches_results and not self.is_timing and decide.asked_for(pins_too=False):
                 self._reset_arguments(winner)  # as those will, who replay or adopt it
         self._note_winner(self.tuner.cache.get(self.key))
-        self.until_settled.close()
+        self._release_key()
 
     def _note_winner(self, config: Any) -> None:
         if hasattr(config, "all_kwargs"):  # a library may keep something else in the cache

@@ -1,74 +1,113 @@
-"""Timing takes turns. That must not make a crowd of tunings slower than stock, nor may our compiles disturb it."""
+"""A tuning times its configs under the device's lock, and apart from our parallel compiles.
+
+A compile holds the GIL so often that the GPU runs dry, and then a short kernel's timings show only Python's delays.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from threading import get_ident
+import sys
+import time
+from collections.abc import Callable
 from typing import Any
 
 from ..core import devices
 from ..core.edits import Edits, expect_function
-from ..core.locks import after_fork
-from ..core.work import Sides, Turn, Work, fact
+from ..core.locks import Activity, Hold, after_fork
+from ..core.scopes import Scope, here, scope_value
 
-_LONGEST_WAIT = 5.0  # seconds, of a timing for compiles and the other way round
+LONGEST_WAIT = 5.0  # seconds, of a timing for compiles and the other way round
 _SMALLEST_SHARE = 1 / 8
 
-_turns: defaultdict[int, Turn] = defaultdict(Turn)  # by device
-_crowds: defaultdict[int, set[Tuning]] = defaultdict(set)
-after_fork(_crowds.clear)
-# A compile holds the GIL so often that the GPU runs dry, and then a short kernel's timings show only Python's delays.
-_quiet = Sides()
+# Without `autotune-lock`, a tuning waits for captures alone.
+_BESIDE_TUNINGS = Activity(
+    devices.TUNING.name,
+    lambda holder: devices.autotune_wait(holder) if holder.activity is devices.CAPTURE else 0,
+    devices.ADVICE,
+)
+
+_tunings: set[Tuning] = set()  # that are under way
+_compiles: set[Scope] = set()
+after_fork(_tunings.clear)
+after_fork(_compiles.clear)
 
 
-def compiling() -> AbstractContextManager[None]:
-    return _quiet.enter("compiling", _wait_briefly)
+def run_compiles(compile_them: Callable[[], Any]) -> Any:
+    _wait_until_closed(lambda: [tuning.hold for tuning in list(_tunings) if tuning.is_quiet])
+    scope = Scope({run_compiles: True})
+    try:
+        _compiles.add(scope)
+        return scope.run(compile_them)
+    finally:
+        _compiles.discard(scope)
 
 
-def _wait_briefly(until: Callable[[float], bool]) -> None:
-    until(_LONGEST_WAIT)
+def _wait_until_closed(scopes: Callable[[], list[Any]]) -> None:
+    """It does not wait for a scope that this thread is in."""
+    deadline = time.monotonic() + LONGEST_WAIT
+    while any(scope.values and scope not in here.scopes for scope in scopes()) and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 class Tuning:
     """From before its compiles until it has a winner."""
 
-    def __init__(self, device: int, *, takes_turns: bool) -> None:
-        self.device, self.takes_turns = device, takes_turns
-        self.largest_crowd, self._thread = 1, get_ident()
-        self._turn = ExitStack()
+    def __init__(self, *, waits_for_tunings: bool) -> None:
+        self.hold = Hold(devices.TUNING if waits_for_tunings else _BESIDE_TUNINGS)
+        self.device: int | None = None
+        self.most_at_once = 1
+        self.is_quiet = False  # it keeps compiles away
 
-    def __enter__(self) -> Tuning:
-        (crowd := _crowds[self.device]).add(self)
-        for tuning in list(crowd):
-            tuning.largest_crowd = max(tuning.largest_crowd, len(crowd))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _crowds[self.device].discard(self)
-        self._turn.close()
-
-    def take_turn(self) -> None:
-        if self.takes_turns:
-            self._turn.enter_context(_turns[self.device].take(lambda lock: devices.wait_a_while(lock.acquire)))
-            self._turn.enter_context(Work({Tuning: self}))
-        self._turn.enter_context(devices.timing(self.device))
-
-    @contextmanager
-    def stepping_aside(self) -> Iterator[None]:
-        """For a compile that the timing has come upon."""
-        self._turn.close()
+    def run(self, launch: Callable[[], Any]) -> Any:
         try:
-            yield
+            return self.hold.run(launch)
         finally:
-            self.take_turn()
+            _tunings.discard(self)
+
+    def begin(self, device: int) -> None:
+        self.device = device
+        _tunings.add(self)
+        concurrent = [tuning for tuning in list(_tunings) if tuning.device == device]
+        for tuning in concurrent:
+            tuning.most_at_once = max(tuning.most_at_once, len(concurrent))
+
+    def lock_device(self) -> None:
+        assert self.device is not None
+        self.hold.acquire(devices.device_lock(self.device))
+        self.hold.values[Tuning] = self
+        if self.is_quiet:
+            _wait_until_closed(lambda: list(_compiles))
+
+    def end(self) -> None:
+        self.hold.release()
+        _tunings.discard(self)
+
+    def step_aside(self, compile_it: Callable[[], Any]) -> Any:
+        """For a compile that the timing has come upon."""
+        if not self.hold.values:
+            return compile_it()
+        self.hold.release()
+        try:
+            result = compile_it()
+        except Exception:
+            self.lock_device()  # Triton goes on with the next config
+            raise
+        self.lock_device()
+        return result
 
     def keep_quiet(self) -> None:
-        """Until the turn ends, so that all configs are timed alike."""
-        if not fact(_quiet) and self._thread == get_ident():
-            self._turn.enter_context(_quiet.enter("timing", _wait_briefly))
+        """Until the end, so that all configs are timed alike."""
+        if not self.is_quiet:
+            _wait_until_closed(lambda: list(_compiles))
+            self.is_quiet = True
+
+
+def uses_default_benchmarker(tuner: Any) -> bool:
+    """Then every config is sure to be launched."""
+    if tuner._do_bench is not None:
+        return False
+    benchmarker = tuner.do_bench
+    return benchmarker is sys.modules["triton"].testing.do_bench and benchmarker.__module__ == "triton.testing"
 
 
 def wrap_benchmark(testing: Any, edits: Edits) -> None:
@@ -77,13 +116,12 @@ def wrap_benchmark(testing: Any, edits: Edits) -> None:
 
     @edits.replacing(testing, "do_bench")
     def do_bench(*args: Any, **kwargs: Any) -> Any:
-        if (tuning := fact(Tuning)) is None:
+        if (tuning := scope_value(Tuning)) is None:
             return stock(*args, **kwargs)
         tuning.keep_quiet()
-        if tuning.largest_crowd > 1:  # on stock these would share the GPU, for the same milliseconds
-            call = signature.bind(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        if tuning.most_at_once > 1:  # on stock these would share the GPU, for the same milliseconds
             for name in ("warmup", "rep"):
                 budget = call.arguments.get(name, signature.parameters[name].default)
-                call.arguments[name] = budget * max(1 / tuning.largest_crowd, _SMALLEST_SHARE)
-            args, kwargs = call.args, call.kwargs
-        return stock(*args, **kwargs)
+                call.arguments[name] = budget * max(1 / tuning.most_at_once, _SMALLEST_SHARE)
+        return stock(*call.args, **call.kwargs)

@@ -17,8 +17,8 @@ from ..core import versions
 from ..core.edits import Edits, Untested, expect, expect_function
 from ..core.own_frames import never_compiled
 from ..settings.threads import follow_helpers
-from . import cache_io, foreign_runs, timing
-from .miss import Miss, Warmup
+from . import cache_io, foreign_runs, parallel, timing
+from .miss import AutotuneCall, WarmupCall
 from .plan import NO_DTYPE, Plan
 from .state import PerThread, by_tuner_id, call_on, make_private, state_of
 
@@ -29,9 +29,13 @@ class _Timings(PerThread):
     """Triton assigns `configs_timings` once it has cached a winner, and before it launches that."""
 
     def __set__(self, tuner: Any, value: Any) -> None:
+        call = call_on(tuner)
+        if call is None:
+            vars(tuner)[self.name] = value  # no call would drop a private value, whose configs may hold the tuner
+            return
         super().__set__(tuner, value)
-        if isinstance(miss := call_on(tuner), Miss):
-            miss.settle()
+        if isinstance(call, AutotuneCall):
+            call.publish()
 
 
 _TIMINGS = _Timings("configs_timings")
@@ -62,7 +66,7 @@ def for_fast_path(triton: Any, edits: Edits) -> None:
 
 
 def for_parallel_compile(triton: Any, edits: Edits) -> None:
-    expect(triton.runtime, "Heuristics", "JITFunction")
+    parallel.apply(triton, edits)
     wrap(triton, edits)
 
 
@@ -74,6 +78,7 @@ def wrap(triton: Any, edits: Edits) -> Any:
     expect(sample, "cache", "base_fn", "keys", "arg_names", "pre_hook")
     run = _wrap_run(autotuner, edits)
     _wrap_pruning(autotuner.Autotuner, run, edits)
+    _wrap_bench(autotuner.Autotuner, edits)
     if hasattr(sample, "warmup"):
         _wrap_warmup(autotuner.Autotuner, run, edits)
     if hasattr(sample, "check_disk_cache"):
@@ -111,15 +116,19 @@ def _wrap_run(autotuner: Any, edits: Edits) -> Any:
                 config = cache.get(key) if type(cache) is dict else cache[key] if key in cache else None  # noqa: SIM401
             except TypeError:  # it cannot be hashed: Triton will say so, unless a library makes the key
                 config = key = None
-            if config is None or (state.unsettled and key in state.unsettled):
-                return Miss(self, args, kwargs, patches, key).launch(beneath)
+            if config is None or (state.unpublished and key in state.unpublished):
+                return AutotuneCall(self, args, kwargs, patches, key).launch(beneath)
         else:
             config = configs[0] if configs else None
         if "autotune-fast-path" not in patches or not isinstance(config, config_class):
             return beneath(self, *args, **kwargs)
-        own, shared = state.thread, self.__dict__
-        own.best_config, shared["best_config"] = ref(config), config
-        own.nargs = shared["nargs"] = args
+        # What the descriptors in state.py would do.
+        own = state.thread.__dict__
+        shared = self.__dict__
+        own["best_config"] = ref(config)
+        shared["best_config"] = config
+        state.latest = own
+        own["nargs"] = shared["nargs"] = args
         try:
             if config.pre_hook is not None:
                 config.pre_hook({**self.nargs, **kwargs, **config.all_kwargs()})
@@ -130,7 +139,9 @@ def _wrap_run(autotuner: Any, edits: Edits) -> Any:
                 return self.fn.run(*args, **kwargs, **known[1])
             return self.fn.run(*args, **kwargs, **config.all_kwargs())
         finally:
-            own.nargs = shared["nargs"] = None
+            own["nargs"] = shared["nargs"] = None
+            if state.latest is not own:
+                state.note_race(own)
 
     return run
 
@@ -161,13 +172,23 @@ def _wrap_pruning(tuner_class: Any, run: Any, edits: Edits) -> None:
         return foreign_runs.watched(self, stock_launcher(self, grid))
 
 
+def _wrap_bench(tuner_class: Any, edits: Edits) -> None:
+    stock = expect_function(tuner_class, "_bench", "self")
+
+    @edits.replacing(tuner_class, "_bench")
+    def bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(call := call_on(self), AutotuneCall):
+            call.before_config(kwargs.get("config"))
+        return stock(self, *args, **kwargs)
+
+
 def _wrap_warmup(tuner_class: Any, run: Any, edits: Edits) -> None:
     stock = expect_function(tuner_class, "warmup")
 
     @edits.replacing(tuner_class, "warmup")
     @never_compiled
     def warmup(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return Warmup(self, args, kwargs, run.patches).launch(stock)
+        return WarmupCall(self, args, kwargs, run.patches).launch(stock)
 
 
 def _wrap_result_cache(tuner_class: Any, run: Any, edits: Edits) -> None:
@@ -175,8 +196,8 @@ def _wrap_result_cache(tuner_class: Any, run: Any, edits: Edits) -> None:
 
     @edits.replacing(tuner_class, "check_disk_cache")
     def check_disk_cache(self: Any, tuning_key: Any, configs: Any, bench_fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(miss := call_on(self), Miss):
-            bench_fn = partial(miss.time_after_all, configs, bench_fn)
+        if isinstance(call := call_on(self), AutotuneCall):
+            bench_fn = partial(call.time_after_all, configs, bench_fn)
         check = partial(stock, self, tuning_key, configs, bench_fn, *args, **kwargs)
         return cache_io.retry(check) if "triton-cache-io" in run.patches else check()
 

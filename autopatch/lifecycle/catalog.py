@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..core import versions
+from ..core.options import Options
 
 
 class Step(NamedTuple):
@@ -19,6 +20,15 @@ class Patch(NamedTuple):
     steps: tuple[Step, ...]
     needed: versions.Span | str = ""  # where, if not everywhere
     requires: str | None = None
+    is_opt_in: bool = False  # it has to guess, so it needs AUTOPATCH_ENABLE
+
+    def why_disabled(self, chosen: Options) -> str:
+        """Empty if it is not."""
+        if self.name in chosen.disable:
+            return "named in AUTOPATCH_DISABLE"
+        if self.is_opt_in and self.name not in chosen.enable:
+            return "opt-in: name it in AUTOPATCH_ENABLE"
+        return ""
 
 
 def on(function: str, *modules: str) -> tuple[Step, ...]:
@@ -39,7 +49,7 @@ TUNING_STEPS = (
     "CachingAutotuner.precompile, autotune_to_one_config, _combo_sequential_autotune, coordinate_descent_tuning, "
     f"_coordinate_descent_tuning, {HELPERS}"
 )
-LAUNCHES = "Autotuner.run, warmup, prune_configs, check_disk_cache, configs_timings, __getitem__"
+LAUNCHES = "Autotuner.run, warmup, prune_configs, check_disk_cache, _bench, configs_timings, __getitem__"
 
 PATCHES = (
     Patch(
@@ -104,8 +114,11 @@ PATCHES = (
         "keep-random-streams",
         "a compile does not rewind others' draws",
         "random.setstate, torch.set_rng_state, torch.cuda.set_rng_state, call_random_fn, initialize_lazy_module, "
-        f"invoke_and_store_as_constant, OutputGraph.call_user_compiler, {FRAMES}, {HELPERS}",
-        on("compile.frames:for_random_streams", CONVERT_FRAME, "torch._dynamo"),
+        f"invoke_and_store_as_constant, pad_mm._should_pad, _should_pad_bench, {FRAMES}, {HELPERS}",
+        on("compile.frames:for_random_streams", CONVERT_FRAME, "torch._dynamo")
+        + on("compile.random_streams:wrap_inductors_draws", "torch._inductor.fx_passes.pad_mm"),
+        "with `AUTOPATCH_ENABLE=keep-random-streams`",
+        is_opt_in=True,
     ),
     Patch(
         "compile-once",
@@ -116,7 +129,7 @@ PATCHES = (
     Patch(
         "safe-reset",
         "reset() does not crash other threads' calls",
-        f"reset_code, {FRAMES}",
+        f"reset_code, _TorchDynamoContext.__init__, {FRAMES}",
         on("compile.frames:for_resets", "torch._dynamo", CONVERT_FRAME, "torch._dynamo.guards"),
         requires="compile-once",
     ),
@@ -124,7 +137,7 @@ PATCHES = (
         "stance-blocks",
         "a worker's set_stance block is its own",
         "set_stance.__enter__, __exit__, _set_stance, _stance, _callback_from_stance, _get_error_on_graph_break, "
-        f"_set_error_on_graph_break, {HELPERS}",
+        f"_set_error_on_graph_break, _engine_run_backward, {HELPERS}",
         on("compile.stances", "torch._dynamo.decorators", "torch._dynamo.eval_frame")
         + on("compile.stances:apply_to_graph_breaks", "torch._dynamo.utils"),
     ),
@@ -166,8 +179,8 @@ PATCHES = (
     Patch(
         "fx-turns",
         "an FX trace does not disturb other threads",
-        f"Tracer.trace, _Patcher.patch_method, compile_lock, {HELPERS}",
-        on("compile.tracer:for_turns", SYMBOLIC_TRACE) + on("compile.fx_turns:apply_to_dynamo", CONVERT_FRAME),
+        f"Tracer.trace, _Patcher.patch_method, {FRAMES}, {HELPERS}",
+        on("compile.tracer:for_lock", SYMBOLIC_TRACE) + on("compile.frames:for_tracing_lock", CONVERT_FRAME),
     ),
     Patch(
         "inductor-turns",
@@ -200,7 +213,8 @@ PATCHES = (
     Patch(
         "cudagraph-sharing",
         "each caller of a CUDA graph gets its answer",
-        f"cudagraphify_impl, reset_cudagraph_trees, GenerationTracker.generation, get_curr_generation, {CAPTURES}",
+        "cudagraphify_impl, reset_cudagraph_trees, GenerationTracker.generation, clear, get_curr_generation, "
+        + CAPTURES,
         on("compile.cudagraphs:for_sharing", TREES),
     ),
     Patch(
@@ -247,7 +261,7 @@ PATCHES = (
     Patch(
         "parallel-compile",
         "a cold kernel's configs compile in parallel",
-        LAUNCHES,
+        f"{LAUNCHES}, JITFunction.compile",
         on("kernels.tuner:for_parallel_compile", "triton"),
     ),
     Patch(

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 from ..core import edits, journal, problems, versions
 from ..core.edits import Declined, Edits, NotNeeded, Untested
-from ..core.locks import ForkSafeLock
+from ..core.locks import Lock
+from ..core.options import Options
 from .catalog import PATCHES, Patch, Step
 
 State = Literal["applied", "not needed", "waiting", "disabled", "declined", "bypassed"]
@@ -48,14 +49,15 @@ class _Progress:
 
 _progress: dict[str, _Progress] = {}
 _have_run: dict[str, ModuleType] = {}  # Python marks these as finished only after our loader has returned
-_lock = ForkSafeLock()  # no step imports any of torch or Triton, so its holder waits for no import that wants it
+_lock = Lock()  # no step imports any of torch or Triton, so its holder waits for no import that wants it
 
 
-def start(disabled: tuple[str, ...]) -> None:
+def start(chosen: Options) -> None:
     with _lock:
         _progress.update((patch.name, _Progress(patch)) for patch in PATCHES)
-        for name in disabled:
-            _progress[name].stop("disabled", "named in AUTOPATCH_DISABLE")
+        for patch in PATCHES:
+            if reason := patch.why_disabled(chosen):
+                _progress[patch.name].stop("disabled", reason)
 
 
 def stop() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import multiprocessing.util
 import os
@@ -11,7 +10,8 @@ import time
 from contextlib import suppress
 
 from ..core import journal, options, problems
-from ..core.locks import ForkSafeLock, after_fork
+from ..core.locks import Lock, after_fork
+from ..core.native_threads import start_native_thread
 from . import registry, report, report_file
 
 _OWNER = "_AUTOPATCH_REPORT_PID"  # the first process to report; all that inherit this are its children
@@ -25,23 +25,26 @@ class _Writer:
         self.is_stale = self.has_ended = False
         self.rank: int | None = None
         self.file: report_file.ReportFile | None = None
-        self.writing, self.has_thread = ForkSafeLock(), _thread.allocate_lock()
+        self.writing = Lock()
+        self.following = Lock()  # held by the thread that keeps the file current
+        self.has_thread = False
 
     def notice(self) -> None:
         self.is_stale = True
-        if not self.has_ended and self.has_thread.acquire(blocking=False):
-            # Not `threading`: the program may count or join its threads, and this one must inherit no settings.
+        if not self.has_ended and not self.has_thread:
             with suppress(RuntimeError):  # no new threads, so the write at exit is the next
-                _thread.start_new_thread(self._follow, ())
+                start_native_thread(self._follow)
 
     def _follow(self) -> None:
-        while self.is_stale:
-            self.is_stale = False
-            self.write(is_last=False)
-            time.sleep(INTERVAL)
-        self.has_thread.release()
-        if self.is_stale:
-            self.notice()
+        """Only this thread sets `has_thread`, so Ctrl-C in `notice` cannot leave it set."""
+        while self.is_stale and self.following.acquire(blocking=False):
+            self.has_thread = True
+            while self.is_stale:
+                self.is_stale = False
+                self.write(is_last=False)
+                time.sleep(INTERVAL)
+            self.has_thread = False
+            self.following.release()
 
     def write(self, *, is_last: bool) -> None:
         with self.writing:

@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import Any
 
 from ..core import options, problems, ranks
-from ..core.locks import ForkSafeLock
+from ..core.locks import Lock
 from . import allocator_conf, registry
 from .catalog import NAMES, PATCHES
 from .registry import PatchStatus
 
-_lock = ForkSafeLock()
+_lock = Lock()
 _installed = False
 
 after_import = registry.advance  # the hook calls it, once a watched module has run
@@ -27,7 +27,7 @@ def install() -> None:
         if chosen.enabled:
             problems.reset(be_strict=chosen.strict)
             _check_environment(chosen)
-            registry.start(chosen.disable)
+            registry.start(chosen)
             _watch_imports()
             _installed = True
             if chosen.report:
@@ -59,10 +59,10 @@ def status() -> list[PatchStatus]:
         reason = "autopatch is not installed in this interpreter" if chosen.enabled else "AUTOPATCH=0"
         return [PatchStatus(name, "disabled", reason) for name in NAMES]
     return [
-        PatchStatus(name, "disabled", "named in AUTOPATCH_DISABLE")
-        if name in chosen.disable
-        else PatchStatus(name, "waiting", "neither torch nor Triton is imported yet")
-        for name in NAMES
+        PatchStatus(patch.name, "disabled", reason)
+        if (reason := patch.why_disabled(chosen))
+        else PatchStatus(patch.name, "waiting", "neither torch nor Triton is imported yet")
+        for patch in PATCHES
     ]
 
 

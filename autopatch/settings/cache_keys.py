@@ -11,10 +11,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..core.edits import Declined, Edits, expect_function
-from ..core.locks import ForkSafeLock
+from ..core.locks import Lock
 from .discovery import loaded_configs
 
-_hashing = ForkSafeLock()  # torch 2.12 keeps one digest for all threads
+_hashing = Lock()  # torch 2.12 keeps one digest for all threads
 
 
 def apply(config_module: Any, edits: Edits) -> None:

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..core import tricks, versions
+from ..core import scopes, tricks, versions
 from ..core.edits import Edits, expect, expect_function
-from ..core.work import Work, here
+from ..core.scopes import here
 from . import context
 from .context import Scope, Value, View
 from .store import Setting
@@ -74,11 +74,11 @@ def _for_call(unset: object, edits: Edits, changes: dict[Any, Any], in_force: se
         if not isinstance(getattr(type(entry), "user_override", None), property):
             tricks.add_properties(entry, edits, user_override=property(read, write))
     facts = {key: value for key, (_, value) in changes.items()}
-    return lambda: Work(facts.copy()).end if in_force else stock()
+    return lambda: scopes.Scope(facts.copy()).open().close if in_force else stock()
 
 
 def _home(entry: Any) -> dict[Any, Any]:
-    for work in here.works:
-        if id(entry) in (facts := work.facts):
+    for work in here.scopes:
+        if id(entry) in (facts := work.values):
             return facts
     return {}

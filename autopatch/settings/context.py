@@ -6,12 +6,11 @@ number of keys, needs no lock, and moves none of the application's own ContextVa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
-from ..core.work import Work, fact
+from ..core import scopes
 
 FROZEN = "frozen"  # the fact of a compile that holds the process-wide values as they were at its start
 Kind = Literal["assigned", "patch", "torch", "function"]
@@ -137,15 +136,13 @@ def run_task(layers: Layers, frozen: Values | None, task: Callable[..., Any], /,
         del task, args, kwargs  # or a stored exception's traceback would keep them alive
 
 
-@contextmanager
-def compiling(carried: Values) -> Iterator[None]:
+def run_compile(carried: Values, compile_it: Callable[[], Any]) -> Any:
     """Freeze what this context sees. `carried` ranks below the main thread's assignments."""
     before = current.get()
-    hold = Hold(before.visible(before.layers), {**carried, **fact(FROZEN, shared)})
-    current.set(View(before.own, before.inherited, hold))
+    hold = Hold(before.visible(before.layers), {**carried, **scopes.scope_value(FROZEN, shared)})
     try:
-        with Work({FROZEN: hold.shared}):
-            yield
+        current.set(View(before.own, before.inherited, hold))
+        return scopes.Scope({FROZEN: hold.shared}).run(compile_it)
     finally:
         hold.close()
         after = current.get()

@@ -7,12 +7,12 @@ import threading
 from typing import Any
 
 from ..core import options
-from ..core.locks import ForkSafeLock
+from ..core.locks import Lock
 from . import context
 from .context import EMPTY, FOREVER, Layers, Scope, Value, View, current, shared
 
 _get_view = current.get
-_sharing = ForkSafeLock()
+_sharing = Lock()
 _NOTHING = object()
 
 

@@ -10,7 +10,7 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from ..core.edits import Edits, expect_function
-from ..core.work import Works, fact, here, join, own_works, unfinished
+from ..core.scopes import Scopes, here, own_scopes, scope_value, still_open
 from .context import EMPTY, FEW_LAYERS, FROZEN, current, for_thread, pruned, run_task
 from .discovery import require_per_context_allocator, require_per_context_settings
 
@@ -28,7 +28,7 @@ def apply_for_triton(triton: Any, edits: Edits) -> None:
 
 
 def follow_helpers(edits: Edits) -> None:
-    """Each patch that keeps a fact of some work, or takes a Turn, calls this."""
+    """Each patch that keeps a fact of some work, or takes a Hold, calls this."""
     _wrap_threads(edits)
     _wrap_pools(edits)
 
@@ -41,8 +41,8 @@ def _wrap_threads(edits: Edits) -> None:
     @edits.replacing(threading.Thread, "start", hot=True)
     def start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         view = current.get()
-        if here.works and start.patches and getattr(self, "_ident", True) is None:
-            self._autopatch_works = unfinished(here.works)
+        if here.scopes and start.patches and getattr(self, "_ident", True) is None:
+            self._autopatch_works = still_open(here.scopes)
         if view is not EMPTY and _SETTINGS in start.patches and getattr(self, "_ident", True) is None:
             if sys.version_info < (3, 14):
                 self._autopatch_view = for_thread(view)
@@ -54,7 +54,7 @@ def _wrap_threads(edits: Edits) -> None:
     @edits.replacing(threading.Thread, "_bootstrap_inner", hot=True)
     def bootstrap(self: Any) -> Any:
         if "_autopatch_works" in self.__dict__:
-            join(self.__dict__.pop("_autopatch_works"))
+            here.scopes = self.__dict__.pop("_autopatch_works")
         if "_autopatch_view" in self.__dict__:
             current.set(self.__dict__.pop("_autopatch_view"))
         return stock_bootstrap(self)
@@ -67,28 +67,32 @@ def _wrap_pools(edits: Edits) -> None:
 
     @edits.replacing(ThreadPoolExecutor, "submit", hot=True)
     def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        view, works = current.get(), here.works
+        view, works = current.get(), here.scopes
         if (view is EMPTY and not works) or not submit.patches or isinstance(self, foreign):
             return stock(self, fn, *args, **kwargs)
         if works:
-            fn, args, here.works = _help, (unfinished(works), fn, *args), ()
-        token = current.set(EMPTY)  # submit may start a worker, which must inherit nothing for life
+            args = (still_open(works), fn, *args)
+            fn = _help
         try:
+            # submit may start a worker, which must inherit nothing for life.
+            here.scopes = ()
+            current.set(EMPTY)
             if view is EMPTY or _SETTINGS not in submit.patches:
                 return stock(self, fn, *args, **kwargs)
             if len(layers := view.visible(view.layers)) > FEW_LAYERS:
                 layers = pruned(layers, held=True)
-            return stock(self, run_task, layers, fact(FROZEN, None, works) if works else None, fn, *args, **kwargs)
+            return stock(
+                self, run_task, layers, scope_value(FROZEN, None, works) if works else None, fn, *args, **kwargs
+            )
         finally:
-            current.reset(token)
-            if works:
-                here.works = works
+            here.scopes = works
+            current.set(view)
 
 
-def _help(works: Works, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-    join(works)
+def _help(works: Scopes, task: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
+        here.scopes += works
         return task(*args, **kwargs)
     finally:
-        here.works = own_works()
+        here.scopes = own_scopes()
         del task, args, kwargs  # or a stored exception's traceback would keep them alive

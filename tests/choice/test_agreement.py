@@ -203,7 +203,7 @@ def test_the_applications_own_wait_on_the_store_does_not_block_us(caplog):
     join_group(f"tcp://127.0.0.1:{free_port()}")
     store = dist.distributed_c10d._get_default_store()
     other_client = store.clone()
-    waiting = Task(lambda: store.wait(["go"])).run_until("test_agreement.py:<lambda>")
+    waiting = Task(lambda: store.wait(["go"])).until_blocked()
     assert (tuned(timer=Timer(16)).run(None, 1), tuned().run(None, 1), messages(caplog)) == (16, 16, [])
     other_client.set("go", "")
     waiting.result()

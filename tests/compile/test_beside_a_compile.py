@@ -7,6 +7,7 @@ import pickle
 import sys
 import threading
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,11 +17,10 @@ from support import LONG, Pause, Task, call, messages, on_thread, result_once_go
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.comptime import comptime
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch_support import AT_COMPILE_LOCK, AT_TURN_LOCK, TORCH, Backend, new_function
+from torch_support import TORCH, Backend, new_function
 
-from autopatch.compile import fx_turns
+from autopatch.core import locks
 
-AT_TURN = "fx_turns.py:_wait"
 X = torch.ones(1)
 
 
@@ -73,7 +73,7 @@ def test_warm_calls_and_eager_modules_work_beside(activity):
     busy = Task(activity, pause)
     with pause:
         assert on_thread(lambda: (linear(X), flags())) == (expected, (False, False, False))
-        waited = not (caller := Task(warm, X).run_until(AT_TURN)).done()
+        waited = not (caller := Task(warm, X).until_blocked()).done()
     busy.result()
     assert (caller.result(), waited) == (expected, activity is in_export and TORCH >= (2, 16))  # see docs/limits.md
     assert (len(backend.graphs), len(backend.runs), flags()) == (1, 2, (False, False, False))
@@ -105,7 +105,7 @@ def test_overlapping_traces_leave_nothing_patched(second):
     stock, pauses = torch.nn.Module.__call__, (Pause(), Pause())
     early = Task(in_make_fx, pauses[0])
     with pauses[0]:
-        late = Task(second, pauses[1]).run_until(AT_TURN, "support.py:__call__")
+        late = Task(second, pauses[1]).until_blocked()
     assert early.result()(X) == 2
     with pauses[1]:
         pass
@@ -116,7 +116,7 @@ def test_a_cold_compile_beside_a_trace():
     stock, pause = torch.nn.Module.__call__, Pause()
     trace = Task(in_symbolic_trace, pause)
     with pause:
-        cold = Task(torch.compile(torch.nn.ReLU(), backend="aot_eager"), X).run_until(AT_TURN)
+        cold = Task(torch.compile(torch.nn.ReLU(), backend="aot_eager"), X).until_blocked()
     assert (cold.result(), trace.result()(X), torch.nn.Module.__call__) == (1, 2, stock)
 
 
@@ -124,13 +124,13 @@ def test_a_trace_that_compiles_against_a_compile_that_traces():
     pause = Pause()
     trace = Task(make_fx(lambda x: torch.cond(pause(x).sum() > 0, torch.sin, torch.cos, (x,))), X)
     with pause:
-        other = Task(torch.compile(new_function(), backend="aot_eager"), X).run_until(AT_TURN, *AT_COMPILE_LOCK)
+        other = Task(torch.compile(new_function(), backend="aot_eager"), X).until_blocked()
     assert (trace.result()(X), other.result()) == (X.sin(), 2)
 
 
 def test_a_helper_that_we_do_not_know_of_waits_only_once(caplog):
     helper = multiprocessing.pool.ThreadPool(1)
-    for fx_turns.PATIENCE in (0.05, 10_000):
+    for locks.SHORT_WAIT in (0.05, 10_000):
         backend = Backend(lambda: helper.apply_async(in_make_fx, [lambda x: x]).get(LONG))
         assert torch.compile(new_function(), backend=backend)(X) == 2
     assert ["AUTOPATCH_DISABLE=fx-turns" in message for message in messages(caplog)] == [True]
@@ -140,7 +140,7 @@ def test_the_helpers_of_a_compile_take_turns_among_themselves():
     def backend_work():
         first = Task(in_make_fx, pause := Pause())
         with pause:
-            waited = not (second := Task(in_make_fx, lambda x: x).run_until(AT_TURN)).done()
+            waited = not (second := Task(in_make_fx, lambda x: x).until_blocked()).done()
         return waited, first.result()(X), second.result()(X)
 
     torch.compile(new_function(), backend=(backend := Backend(backend_work)))(X)
@@ -162,6 +162,34 @@ def test_a_thread_or_pool_worker_belongs_to_a_trace_only_until_it_ends():
     assert later.result()(X) == 2
 
 
+def test_a_strangers_eager_call_of_the_traced_model_stays_eager():
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(pause(x))
+
+    pause = Pause()
+    trace = Task(torch.fx.symbolic_trace, model := Model(1, 1))
+    with pause:
+        eager = model(X)
+    assert (type(eager), trace.result()(X), len(trace.result().graph.nodes)) == (torch.Tensor, eager, 5)
+
+
+@pytest.mark.harmless
+def test_asking_for_a_flag_during_anothers_trace_keeps_no_tensor_alive():
+    trace, tensor = Task(in_symbolic_trace, pause := Pause()), torch.ones(1)
+    reference = weakref.ref(tensor)
+    with pause:
+        flags(), torch.nn.ReLU()(tensor)
+    trace.result()
+    del tensor
+    assert reference() is None
+
+
+@pytest.mark.harmless
+def test_dynamos_lock_is_its_own():
+    assert type(torch._dynamo.convert_frame.compile_lock) is type(threading.RLock())
+
+
 def test_a_traceback_of_a_compile_names_only_files_that_exist():
     torch.compile(new_function(), backend=(backend := Backend(traceback.extract_stack)))(X)
     ours = {frame.filename for frame in backend.seen[0] if "/autopatch/" in frame.filename}
@@ -178,7 +206,7 @@ def test_threads_that_first_call_a_graph_together_generate_its_code_in_turn():
     lazy = torch.fx._lazy_graph_module._LazyGraphModule({}, graph)
     calls = [Task(lazy, X)]
     with pause:
-        calls.append(Task(lazy, X).run_until(*AT_TURN_LOCK))
+        calls.append(Task(lazy, X).until_blocked())
         assert len(entered) == 1
     assert [call.result() for call in calls] == [2, 2]
 

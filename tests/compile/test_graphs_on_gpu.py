@@ -50,11 +50,8 @@ def test_a_pool_serves_two_models_and_two_shapes(start):
             x = full(number % 97, 4 + number // 2 % 2, 16)
             answer = model(x), reference(x)
             torch.cuda.current_stream().synchronize() if start == "own streams" else None
-        if number < 8 and threading.current_thread() is not threading.main_thread():
-            all_have_called.wait()  # until a graph has a second caller, its first overwrites its own last answer
-        return answer
+            return answer
 
-    all_have_called = threading.Barrier(8, timeout=LONGEST_PROCESS)
     layers = torch.nn.Linear(16, 16), torch.nn.Unflatten(1, (1, 16)), torch.nn.Conv1d(1, 2, 3)
     net = torch.nn.Sequential(*layers).cuda()
     models = [(graphed(net, dynamic=False), net), (graphed(broken_in_two, dynamic=True), broken_in_two)]
@@ -62,6 +59,12 @@ def test_a_pool_serves_two_models_and_two_shapes(start):
         request(number)
     for got, expected in list(ThreadPoolExecutor(8).map(request, range(2000))):
         torch.testing.assert_close(got, expected, atol=0.1, rtol=1e-2)
+
+
+def test_a_cold_pools_first_worker_loses_no_answer():
+    function, pool = graphed(lambda x: x + 1), ThreadPoolExecutor(1)
+    answers = [pool.submit(function, full(value)).result() for value in range(6)]
+    assert [answer[0].item() for answer in answers] == [1, 2, 3, 4, 5, 6]
 
 
 def test_the_first_callers_output_outlasts_other_threads_calls_and_a_reset():
@@ -156,7 +159,7 @@ def test_a_tuning_waits_for_another_threads_capture(whose):
     kernel[(1,)](out, 3), function(x), pausing(x)
     capturing = Task(users if whose == "user" else lambda: [function(x).item() for _ in range(3)][-1])
     with IN_CAPTURE:
-        tuning = Task(kernel[(1,)], out, 2).run_until("work.py:until_free")
+        tuning = Task(kernel[(1,)], out, 2).until_blocked()
     assert (capturing.result(), tuning.exception(LONGEST_PROCESS)) == (3, None)
 
 

@@ -6,7 +6,7 @@ from support import Pause, Task
 from test_lazy_backward import gradient, square
 from torch._inductor import config
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_support import AT_TURN_LOCK, Backend, new_function
+from torch_support import Backend, new_function
 
 X = torch.ones(2)
 
@@ -22,7 +22,7 @@ def test_a_direct_call_takes_turns(other):
     config.pre_grad_custom_pass, config.force_disable_caches = pause, True
     first = Task(lower)
     with pause:
-        assert not (second := Task(other).run_until("fx_turns.py:_wait")).done()
+        assert not (second := Task(other).until_blocked()).done()
     assert [first.result(90), second.result(90)] == [[1, 1]] * 2
 
 
@@ -41,5 +41,19 @@ def test_a_backward_graph_compiles_once():
     function = square(lambda: compiles.append(pause()))
     tasks = [Task(gradient, function, 3)]
     with pause:
-        tasks.append(Task(gradient, function, 4).run_until(*AT_TURN_LOCK))
+        tasks.append(Task(gradient, function, 4).until_blocked())
     assert ([task.result() for task in tasks], len(compiles)) == ([6, 8], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.harmless
+def test_calls_that_compile_nothing_do_not_wait_for_a_direct_call():
+    inner = torch.compiler.disable(lambda x: x + 1, recursive=False)
+    function = torch.compile(lambda x: inner(x * 2) * 3, backend="eager")
+    function(X)
+    config.pre_grad_custom_pass, config.force_disable_caches = (pause := Pause()), True
+    lowering = Task(lower)
+    with pause:
+        assert Task(function, X).result(10).tolist() == [9, 9]
+        assert Task(torch.compile(new_function(), backend="eager"), 1).result(10) == 2  # a frame with no tensor
+    assert lowering.result(90) == [1, 1]

@@ -73,3 +73,19 @@ def test_limits_run_only_marks_and_learnt_shapes_still_reset():
     for _ in range(3):
         assert serve() == [1, 2]  # static, then with a size, and then the limit
         torch.compiler.reset()
+
+
+@pytest.mark.harmless
+@pytest.mark.skipif(TORCH < (2, 13), reason="isolate_recompiles is newer")
+@pytest.mark.parametrize("other_thread", ["idle", "in a compiled call"])
+def test_an_isolated_region_that_hit_its_limit_compiles_again_after_a_reset(other_thread):
+    pause, pool, backend = Pause(), ThreadPoolExecutor(1), Backend()
+    other = pool.submit(torch.compile(new_function(), backend=lambda graph, _: lambda x: graph(pause(x))), X)
+    function = torch.compile(new_function(), backend=backend, dynamic=False, isolate_recompiles=True, recompile_limit=1)
+    with pause:
+        if other_thread == "idle":
+            pause.released.set(), other.result()
+        for rounds in range(1, 4):
+            function(torch.ones(2)), function(torch.ones(3))
+            assert len(backend.graphs) == rounds
+            torch.compiler.reset()

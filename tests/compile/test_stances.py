@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import LONG, Pause, Task, on_thread
+from support import LONG, Pause, Task, fork, on_thread
 from torch.compiler import set_stance
 from torch_support import TORCH, Backend, new_function
 
@@ -108,3 +108,20 @@ def test_a_workers_error_on_graph_break_fails_only_its_own_compiles():
         torch._dynamo.exc.Unsupported,
         False,
     )
+
+
+@pytest.mark.harmless
+@pytest.mark.slow
+def test_a_fork_does_not_hang_while_threads_that_were_in_a_block_end():
+    """On Python 3.10 it can, if they leave an object in torch's thread-local storage."""
+
+    def churn():
+        while not done:
+            eagerly(lambda: on_thread(lambda: torch._dynamo.eval_frame._stance.stance))
+
+    done, stashed, stash = [], [], torch._C._stash_obj_in_tls
+    torch._C._stash_obj_in_tls = lambda name, value: (stashed.append(name), stash(name, value))
+    tasks = [Task(churn) for _ in range(8)]
+    forks = [fork(int)() for _ in range(30)]
+    done.append(True)
+    assert (forks, [task.result() for task in tasks], stashed) == ([0] * 30, [None] * 8, [])

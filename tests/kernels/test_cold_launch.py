@@ -10,8 +10,8 @@ import weakref
 import pytest
 import torch
 import triton
-from support import LONG, Pause, Task, fork, messages, on_thread, restart, together
-from torch_support import AT_TURN_LOCK, Backend, Timer, new_function, tuned
+from support import HELPERS, LONG, Pause, Task, fork, messages, on_thread, restart, together
+from torch_support import Backend, Timer, block_size, new_function, tuned
 
 import autopatch
 
@@ -32,7 +32,7 @@ def test_overlapping_tunings_keep_their_own_data(disable, wait, restore):
     mine, theirs = torch.tensor(100.0), torch.tensor(7000.0)
     first = Task(kernel.run, mine, 1)
     with pause:
-        second = Task(kernel.run, theirs, 2).run_until(*AT_TURN_LOCK * bool(wait))
+        second = Task(kernel.run, theirs, 2).until_blocked()
     added = 1 if restore else 4
     assert (first.result(), second.result()) == (100 + added, 7000 + added)
 
@@ -56,7 +56,7 @@ def test_a_key_is_tuned_once_and_tunings_do_not_overlap(disable):
     kernel, other = tuned(lambda x, n, B: pause(B)), tuned()
     tasks = [Task(kernel.run, None, 1)]
     with pause:
-        tasks += [Task(one.run, None, 1).run_until(*AT_TURN_LOCK) for one in (kernel, kernel, other)]
+        tasks += [Task(one.run, None, 1).until_blocked() for one in (kernel, kernel, other)]
         assert (kernel.timed, other.timed) == ([], [])
     assert ([task.result() for task in tasks], len(kernel.timed)) == ([32] * 4, 3)
 
@@ -85,7 +85,7 @@ def test_a_hook_that_launches_a_key_whose_tuner_waits_for_our_turn():
     pause, inner = Pause(), tuned()
     outer = Task(tuned(lambda x, n, B: pause() or inner.run(None, 1)).run, None, 1)
     with pause:
-        other = Task(inner.run, None, 1).run_until(*AT_TURN_LOCK)
+        other = Task(inner.run, None, 1).until_blocked()
     assert (outer.result(), other.result()) == (32, 32)
 
 
@@ -116,14 +116,42 @@ def test_an_owner_whose_method_is_a_hook_is_freed():
     assert reference() is None
 
 
-def test_best_config_is_the_threads_own_else_the_latest():
-    timer = Timer(favourite=16)
-    kernel = tuned(timer=timer)
-    assert not hasattr(kernel, "best_config")
-    kernel.run(None, 1)
-    timer.favourite = 64
-    on_thread(kernel.run, None, 2)
-    assert (kernel.best_config.kwargs, on_thread(lambda: kernel.best_config.kwargs)) == ({"B": 16}, {"B": 64})
+def by_size(function=block_size):
+    """Tuned already: n is its best block size."""
+    timer = Timer()
+    kernel = tuned(function, timer=timer)
+    for timer.favourite in (16, 32, 64):
+        kernel.run(None, timer.favourite)
+    return kernel
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("helper", HELPERS)
+def test_best_config_is_that_of_a_helper_that_we_waited_for(disable, helper):
+    restart(AUTOPATCH_DISABLE=disable)
+    hand_over, kernel = HELPERS[helper](), by_size()
+    assert not hasattr(tuned(), "best_config")
+    for mine, theirs in ((16, 64), (32, 16)):
+        kernel.run(None, mine)
+        hand_over(lambda theirs=theirs: kernel.run(None, theirs))
+        assert kernel.best_config.kwargs == {"B": theirs}
+
+
+def test_threads_that_race_read_their_own_best_config(disable):
+    def launch_and_read(n):
+        kernel.run(n == 16, n)
+        first = kernel.best_config.kwargs["B"]
+        kernel.run(None, n)
+        both_have_launched.wait()
+        return first, kernel.best_config.kwargs["B"]
+
+    restart(AUTOPATCH_DISABLE=disable)
+    pause, both_have_launched = Pause(), threading.Barrier(2, timeout=LONG)
+    kernel = by_size(lambda x, n, B: x and pause())
+    slow = Task(launch_and_read, 16)
+    with pause:
+        quick = Task(launch_and_read, 64).until_blocked()
+    assert (slow.result(), quick.result()) == ((16, 16), (64, 64))
 
 
 def test_an_exception_frees_the_lock_and_the_arguments():
@@ -201,7 +229,7 @@ def test_another_librarys_wrapper_sees_every_launch(theirs_first):
     kernel = tuned(lambda x, n, B: pause(B))
     first = Task(kernel.run, None, 1)
     with pause:
-        second = Task(kernel.run, None, 2).run_until(*AT_TURN_LOCK)
+        second = Task(kernel.run, None, 2).until_blocked()
     assert (first.result(), second.result(), kernel.run(None, 1)) == (32, 32, 32)
     autopatch.uninstall()
     assert (kernel.run(None, 1), kernel.run(None, 3), len(calls)) == (32, 32, 5)
@@ -229,6 +257,6 @@ def test_a_real_kernel_through_heuristics_with_restore_value():
     mine, theirs = torch.full((8,), 100.0), torch.full((4,), 7000.0)
     first = Task(kernel[(1,)], mine, 8)
     with pause:
-        second = Task(kernel[(1,)], theirs, 4).run_until(*AT_TURN_LOCK)
+        second = Task(kernel[(1,)], theirs, 4).until_blocked()
     first.result(), second.result()
     assert (mine.tolist(), theirs.tolist()) == ([101] * 8, [7001] * 4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from inductor_support import ONE_CONFIG, Machine, users_kernel
 from support import Pause, Task, fork, messages, our_calls, restart, states
-from torch_support import AT_TURN_LOCK, TORCH
+from torch_support import TORCH
 
 import autopatch
 from autopatch import AutopatchError
@@ -80,7 +80,7 @@ def test_a_rank_that_is_overtaken_launches_only_the_winner(run, tmp_path):
     tasks = [Task(lambda: kernel.run(None, stream=0))]
     with pause:
         (tmp_path / "store").write_bytes((tmp_path / "store2").read_bytes())
-        tasks.append(Task(lambda: kernel.run(None, stream=0)).run_until(*AT_TURN_LOCK))
+        tasks.append(Task(lambda: kernel.run(None, stream=0)).until_blocked())
     assert [task.result() for task in tasks] == [leader] * 2
 
 

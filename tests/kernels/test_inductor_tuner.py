@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 from support import Pause, Task, our_calls
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch_support import AT_TURN_LOCK
 
 
 class Launcher:
@@ -41,7 +40,7 @@ def test_threads_that_come_together_tune_once():
     tuner = Tuner(pause := Pause())
     tasks = [Task(lambda: tuner.run(stream=0))]
     with pause:
-        tasks.append(Task(lambda: tuner.run(stream=0)).run_until(*AT_TURN_LOCK))
+        tasks.append(Task(lambda: tuner.run(stream=0)).until_blocked())
     assert ([task.result() for task in tasks], tuner.timings) == (tuner.launchers * 2, 1)
 
 

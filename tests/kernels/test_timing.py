@@ -3,7 +3,7 @@
 import pytest
 import triton
 from support import Pause, Task, restart
-from torch_support import AT_TURN_LOCK, tuned
+from torch_support import tuned
 
 import autopatch
 from autopatch.kernels import timing
@@ -39,19 +39,17 @@ def test_tunings_that_wait_for_each_other_share_the_time():
     budgets, pause = note_budgets(), Pause()
     tasks = [Task(benched(pause).run, None, 1)]
     with pause:
-        tasks += [Task(benched().run, None, 1).run_until(*AT_TURN_LOCK) for _ in range(3)]
+        tasks += [Task(benched().run, None, 1).until_blocked() for _ in range(3)]
     assert ([task.result() for task in tasks], budgets) == ([None, 0, 0, 0], [(25, 100)] + [(6.25, 25)] * 11)
 
 
 @pytest.mark.parametrize("patience", [10_000, pytest.param(0.01, marks=pytest.mark.harmless)])
 def test_a_timing_waits_for_our_compiles_but_not_for_long(patience):
-    def compile_slowly():
-        with timing.compiling():
-            pause()
-
-    budgets, pause, timing._LONGEST_WAIT = note_budgets(), Pause(), patience
-    Task(compile_slowly)
+    budgets, pause, timing.LONGEST_WAIT = note_budgets(), Pause(), patience
+    Task(timing.run_compiles, pause)
     with pause:
-        task = Task(benched().run, None, 1).run_until(*["work.py:until_free"] * (patience > 1))
+        task = Task(benched().run, None, 1).until_blocked()
+        if patience < 1:
+            task.result()
         assert len(budgets) == (0 if patience > 1 else 3)
     assert (task.result(), len(budgets)) == (0, 3)

@@ -12,7 +12,7 @@ import sample_kernels
 import torch
 import triton
 from support import Pause, Task, on_thread
-from torch_support import AT_TURN_LOCK, TRITON, fake_gpu
+from torch_support import TRITON, fake_gpu
 from triton.runtime import _allocation
 
 per_context_allocator = pytest.mark.skipif(TRITON < (3, 5), reason="the allocator is process-wide in Triton 3.4")
@@ -106,7 +106,7 @@ def test_no_thread_sees_a_half_loaded_kernel():
     events = fake_gpu(on_load=pause)
     first = Task(launch)
     with pause:
-        second = Task(launch).run_until(*AT_TURN_LOCK)
+        second = Task(launch).until_blocked()
     first.result(), second.result()
     gc.collect()
     assert events == [("load", 77), ("launch", 77), ("launch", 77)]

@@ -35,7 +35,7 @@ def import_together(first, second):
     faulthandler.dump_traceback_later(LONG, exit=True)
     early = Task(import_module, first)
     with pauses[first]:
-        late = Task(import_module, second).run_until("<frozen importlib._bootstrap>:acquire")
+        late = Task(import_module, second).until_blocked()
         Task(import_module, "colorsys").result()  # any other import goes on
     early.result(), late.result()
     assert all(has_run for _, has_run in seen), (first, second, seen)

@@ -14,6 +14,8 @@ from torch_support import everything_patchable, new_function, per_context, tuned
 import autopatch
 from autopatch.lifecycle.catalog import PATCHES
 
+OPT_IN = ",".join(patch.name for patch in PATCHES if patch.is_opt_in)
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("imports", ["torch", "triton", "torch._dynamo, triton", "triton, torch._dynamo"])
@@ -44,6 +46,7 @@ def test_torch_compiles_where_triton_is_not_installed():
 
 
 def test_every_patch_applies_or_is_not_needed_and_says_why():
+    restart(AUTOPATCH_ENABLE=OPT_IN)
     assert set(states().values()) == {"applied", "not needed"}
     assert all(patch.reason for patch in autopatch.status())
 
@@ -93,7 +96,7 @@ def test_after_uninstall_the_caller_keeps_its_settings_and_all_still_works():
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
 @pytest.mark.slow
 def test_each_patch_can_be_left_out(patch):
-    restart(AUTOPATCH_DISABLE=patch.name, AUTOPATCH_STRICT=1)
+    restart(AUTOPATCH_ENABLE=OPT_IN, AUTOPATCH_DISABLE=patch.name, AUTOPATCH_STRICT=1)
     dependants = {other.name for other in PATCHES if other.requires == patch.name}
     assert {name for name, state in states().items() if state in ("disabled", "declined")} == {patch.name, *dependants}
     assert on_thread(torch.compile(new_function(), backend="aot_eager"), torch.ones(1)) == 2

@@ -22,7 +22,8 @@ def changes_of(name):
 
 
 def start_with(patch):
-    restart(AUTOPATCH_RANKS={"rank-store": "spmd", "rank-caches": "mpmd"}.get(patch.name, "off"), AUTOPATCH_RANK=0)
+    ranks = {"rank-store": "spmd", "rank-caches": "mpmd"}.get(patch.name, "off")
+    restart(AUTOPATCH_ENABLE=patch.name, AUTOPATCH_RANKS=ranks, AUTOPATCH_RANK=0)
 
 
 @each_patch
@@ -108,7 +109,7 @@ def test_on_untested_releases_mirroring_patches_stand_aside_and_only_a_limit_hit
 
 def test_below_the_oldest_tested_torch_every_patch_stands_aside(caplog):
     torch.__version__ = type(torch.__version__)("2.7.1")
-    restart(AUTOPATCH_STRICT=1)
+    restart(AUTOPATCH_STRICT=1, AUTOPATCH_ENABLE="keep-random-streams")
     assert (set(states().values()), edits.changes, messages(caplog)) == ({"declined"}, {}, [])
     assert autopatch.report()["patches"][0]["reason"] == "not tested with torch 2.7.1"
 

@@ -83,6 +83,19 @@ def symbolic_trace_keeps_submodules_and_parameters(hand):
     print(fx.symbolic_trace(Branching(hand)).code)
 
 
+@with_any_helper
+def a_helper_uses_the_traced_model_before_it_meets_a_proxy(hand):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.table = nn.Parameter(torch.ones(4)), nn.ParameterList([torch.ones(4)])
+
+        def forward(self, x):
+            return x + hand(lambda: self.scale * 2 + self.table[0].sum())
+
+    print(fx.symbolic_trace(Model()).code)
+
+
 @with_each_helper
 def a_backend_traces_on_a_helper(hand):
     backend = Backend(lambda: hand(lambda: (make_fx(torch.sin)(X).code, torch.compiler.is_compiling())))

@@ -1,0 +1,203 @@
+"""Real signals, at seeded moments in each operation that we wrap. Afterwards every thread can go on."""
+
+import contextlib
+import faulthandler
+import functools
+import gc
+import logging
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import operations
+import pytest
+import sample_kernels
+import torch
+from operations import X
+from support import LONG, Pause, Task, is_blocked, messages, on_thread, restart, wait_until
+from torch._dynamo import config, convert_frame
+from torch_support import fake_gpu, new_function, stub_graph, tuned
+
+import autopatch
+from autopatch.core import locks, scopes
+
+pytestmark = [pytest.mark.harmless, pytest.mark.slow]
+
+
+def interrupt_often(operation, count):
+    """Returns how many calls were cut short."""
+
+    def on_alarm(*_):
+        if is_armed:
+            raise KeyboardInterrupt
+
+    signal.alarm(0)  # the watchdog needs another clock
+    faulthandler.dump_traceback_later(10 * LONG, exit=True, file=sys.__stderr__)
+    signal.signal(signal.SIGALRM, on_alarm)
+    logging.disable(logging.INFO)  # torch logs, and the standard library's handlers can be left locked
+    sys.unraisablehook = lambda _: None  # some land in a weakref's callback
+    operation()
+    started, rng, hits, is_armed = time.perf_counter(), random.Random(count), 0, False
+    operation()
+    seconds = time.perf_counter() - started
+    for number in range(count):
+        try:
+            try:
+                is_armed = True
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, seconds))
+                operation()
+            finally:
+                is_armed = False
+        except BaseException as error:  # upstream's own clean-up may turn it into another
+            hits += 1
+            last = repr(error)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        if held():
+            gc.collect()  # one of upstream's generators may be waiting to be closed
+        assert held() == [], f"after interrupt {number}: {last}"
+    return hits
+
+
+def held():
+    holds = [scope for scope in scopes.here.scopes if scope.values]
+    return [scope.values for scope in holds] + [lock for lock in list(locks._every_lock) if lock._is_owned()]
+
+
+def everything_works():
+    operations.compile_(), operations.trace(), operations.cold_launch()
+    assert stub_graph()(1)[0][0] == 2
+    config.repro_level = 3
+    assert (config.repro_level, torch.compiler.is_compiling()) == (3, False)
+
+
+def cold_launch():
+    kernel = tuned()
+    return lambda: (kernel.cache.clear(), kernel.run(None, 1))
+
+
+def warm_launch():
+    kernel = tuned()
+    return lambda: kernel.run(None, 1)
+
+
+def kernel_load():
+    fake_gpu()
+    kernel = sample_kernels.write_block_size.warmup(torch.zeros(1), 1, 16, grid=(1,))
+    unloaded = dict(vars(kernel))
+    return lambda: (vars(kernel).update(unloaded), kernel._init_handles())
+
+
+def own_graph():
+    graph = stub_graph()
+    return lambda: graph(1)
+
+
+def shared_graph():
+    (graph := stub_graph()).share()
+    return lambda: graph(1)
+
+
+def lazy_graph():
+    graph = torch.fx._lazy_graph_module._LazyGraphModule({}, torch.fx.symbolic_trace(new_function()).graph)
+    return graph._real_recompile
+
+
+def hollow(owner, name):
+    """While `HOLLOW` has an item, upstream's function does nothing. So nearly every signal lands in our wrapper."""
+
+    def stub(*args, **kwargs):
+        return NOTHING_COMPILED if HOLLOW else stock(*args, **kwargs)
+
+    autopatch.uninstall()
+    stock = getattr(owner, name)
+    setattr(owner, name, functools.wraps(stock)(stub))
+    autopatch.install()
+    HOLLOW.append(name)
+
+
+HOLLOW, NOTHING_COMPILED = [], torch._dynamo.types.ConvertFrameReturn(apply_to_code=False)
+
+
+def around_a_compile():
+    hollow(convert_frame.ConvertFrameAssert, "__call__")
+    frame = (lambda x: sys._getframe())(X)
+    return functools.partial(convert_frame.ConvertFrameAssert(None), frame, None, None, {})
+
+
+def around_a_cache_miss():
+    hollow(convert_frame.CatchErrorsWrapper, "__call__")
+    return functools.partial(convert_frame.CatchErrorsWrapper(held, None), sys._getframe(), None, {})
+
+
+def around_a_trace():
+    hollow(torch.fx.Tracer, "trace")
+    return torch.fx.Tracer().trace
+
+
+def around_inductor():
+    hollow(torch._inductor.compile_fx, "compile_fx")
+    return torch._inductor.compile_fx.compile_fx
+
+
+def submit_in_a_tuning():
+    hollow(ThreadPoolExecutor, "submit")
+    pool = ThreadPoolExecutor(1)
+    kernel = tuned(lambda x, n, B: pool.submit(int), blocks=(16, 32))
+    return lambda: (kernel.cache.clear(), kernel.run(None, 1))
+
+
+def assignment():
+    return lambda: (setattr(config, "repro_level", 4), config.get_hash(), torch.set_default_dtype(torch.float32))
+
+
+def reset():
+    on_thread(operations.compile_)
+    return functools.partial(torch._dynamo.reset_code, operations.compile_.__code__)
+
+
+def graph_reset():
+    (graph := stub_graph()).share()
+    return lambda: (graph(1), torch._inductor.cudagraph_trees.reset_cudagraph_trees())
+
+
+SHORT = [cold_launch, warm_launch, kernel_load, own_graph, shared_graph, lazy_graph, assignment, reset, graph_reset]
+SHORT += [around_a_compile, around_a_cache_miss, around_a_trace, around_inductor, submit_in_a_tuning]
+
+
+@pytest.mark.parametrize("prepare", SHORT)
+def test_thousands_of_signals_in_a_short_operation(prepare, caplog):
+    restart(AUTOPATCH_AUTOTUNE_WAIT=5)
+    assert interrupt_often(prepare(), 3000) > 100
+    HOLLOW.clear()
+    on_thread(everything_works), everything_works()
+    assert (messages(caplog), gc.isenabled()) == ([], True)
+
+
+@pytest.mark.parametrize(("operation", "count"), [(operations.trace, 200), (operations.compile_, 30)])
+def test_signals_in_a_whole_trace_or_compile(operation, count, caplog):
+    """Upstream may break itself, so this asks only that nobody waits for us."""
+    assert interrupt_often(operation, count) > count / 10
+    Task(everything_works).exception(LONG)
+    assert messages(caplog) == []
+
+
+@pytest.mark.parametrize("holder", [operations.compile_, operations.trace, operations.in_hook])
+@pytest.mark.parametrize("waiter", [operations.compile_, operations.trace, operations.cold_launch])
+def test_ctrl_c_while_waiting_for_another_thread(holder, waiter, caplog):
+    def interrupt_the_wait():
+        wait_until(lambda: has_ended or is_blocked(threading.main_thread()))
+        if not has_ended:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    holding, has_ended = Task(holder, pause := Pause()), []
+    with pause, contextlib.suppress(KeyboardInterrupt):
+        interrupter = Task(interrupt_the_wait)
+        waiter()
+        has_ended.append(True)
+        interrupter.result()
+    holding.result()
+    on_thread(everything_works), everything_works()
+    assert (held(), messages(caplog)) == ([], [])
