@@ -2,7 +2,7 @@ import sys
 from importlib import import_module
 
 GROUPS = {
-    "cpu": ["start_up", "threads", "compiles", "tuning", "jobs"],
+    "cpu": ["start_up", "threads", "assignments", "compiles", "tuning", "jobs"],
     "gpu": ["launches", "warm_model", "graph_serving", "cold_start", "fla_first_call", "replay"],
 }
 

@@ -9,6 +9,7 @@ from statistics import median
 import torch
 import triton
 import triton.language as tl
+from triton.backends.nvidia.compiler import CUDABackend
 
 from .measure import OURS, STOCK, call, result_of, show, start
 
@@ -49,9 +50,9 @@ def first_launches(contender, threads):
 def count_compiles(contender, begin):
     def counted(*args, **kwargs):
         compiles.append(None)
-        return make_ir(*args, **kwargs)
+        return make_cubin(*args, **kwargs)
 
-    compiles, make_ir, triton.compiler.ASTSource.make_ir = [], triton.compiler.ASTSource.make_ir, counted
+    compiles, make_cubin, CUDABackend.make_cubin = [], CUDABackend.make_cubin, counted
     kernel = new_kernel(0)
     triton.runtime.driver.active.get_current_device()
     time.sleep(max(0, begin - time.time()))  # ranks reach a kernel together

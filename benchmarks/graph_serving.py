@@ -12,13 +12,20 @@ from .warm_model import gpt2
 NO_GRAPHS = "no CUDA graphs"
 
 
-def one_thread(contender):
+def one_thread(contender, name="reduce-overhead GPT-2, one thread"):
     import torch
 
     model, ids = gpt2(mode="reduce-overhead"), torch.ones(1, 16, dtype=torch.long, device="cuda")
     for _ in range(4):
         model(ids)
-    serve({"reduce-overhead GPT-2, one thread": lambda: nullcontext(lambda: model(ids)[0, 0, 0].item())})
+    serve({name: lambda: nullcontext(lambda: model(ids)[0, 0, 0].item())})
+
+
+def lone_worker(contender):
+    """Stock stays on the main thread, where it copies nothing."""
+    if contender == STOCK:
+        return one_thread(contender, "reduce-overhead GPT-2, a lone worker")
+    return ThreadPoolExecutor(1).submit(one_thread, contender, "reduce-overhead GPT-2, a lone worker").result()
 
 
 def eight_threads(contender):
@@ -63,10 +70,15 @@ def alone():
     show_all(results, dict.fromkeys(results, 1.01))
 
 
+def on_a_worker():
+    results = side_by_side(lone_worker, [OURS], processes=1, rounds=70)
+    show_all(results, dict.fromkeys(results, 1.03))
+
+
 def crowded():
     results = side_by_side(eight_threads, [OURS, NO_GRAPHS], processes=1, rounds=7)
     show_all(results, dict.fromkeys(results, 1))
 
 
 def main():
-    alone(), crowded()
+    alone(), on_a_worker(), crowded()

@@ -51,4 +51,6 @@ def main():
         name: {who: by[who] for who in ("stock", OURS)} if name.startswith("read") else by
         for name, by in results.items()
     }
-    show_all(results, {name: 1.2 if "100 keys" in name else 1.1 for name in results})
+    show_all(
+        results, {name: 1.05 if name.startswith("read") else 1.3 if "100 keys" in name else 1.07 for name in results}
+    )

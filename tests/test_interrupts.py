@@ -1,6 +1,7 @@
 """Real signals, at seeded moments in each operation that we wrap. Afterwards every thread can go on."""
 
 import contextlib
+import contextvars
 import faulthandler
 import functools
 import gc
@@ -19,7 +20,7 @@ import torch
 from operations import X
 from support import LONG, Pause, Task, is_blocked, messages, on_thread, restart, wait_until
 from torch._dynamo import config, convert_frame
-from torch_support import fake_gpu, new_function, stub_graph, tuned
+from torch_support import fake_gpu, new_function, per_context, stub_graph, tuned
 
 import autopatch
 from autopatch.core import locks, scopes
@@ -174,6 +175,23 @@ def test_thousands_of_signals_in_a_short_operation(prepare, caplog):
     HOLLOW.clear()
     on_thread(everything_works), everything_works()
     assert (messages(caplog), gc.isenabled()) == ([], True)
+
+
+@per_context
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_assignments_work_after_signals_at_the_edges_of_a_patch(is_reused):
+    def enter_and_leave():
+        with reused if is_reused else config.patch(verbose=True):
+            pass
+
+    reused = config.patch(verbose=True)
+    assert interrupt_often(enter_and_leave, 3000) > 100
+    gc.collect()
+    config.recompile_limit, config.verbose = 64, "assigned"
+    assert (config.recompile_limit, config.verbose) == (64, "assigned")
+    if autopatch.status()[0].state == "applied":
+        assert contextvars.Context().run(lambda: config.recompile_limit) == 64
+        assert is_reused or contextvars.Context().run(lambda: config.verbose) == "assigned"
 
 
 @pytest.mark.parametrize(("operation", "count"), [(operations.trace, 200), (operations.compile_, 30)])

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.edits import Edits, expect, expect_function
 from ..core.own_frames import outside_caller
-from ..settings import context
+from ..settings import handover
 from . import function_limits, global_state, limit_hits, once, resets, tracing_lock
 
 
@@ -66,7 +66,7 @@ def _wrap(convert_frame: Any, edits: Edits) -> None:
         if "fx-turns" in on_miss.patches:
             call = partial(tracing_lock.wanting_compile_lock, call)
         if "settings-compile" in on_miss.patches:
-            call = partial(context.run_compile, function_limits.carried.get(self, {}), call)
+            call = partial(handover.run_compile, function_limits.carried.get(self, {}), call)
         if "compile-once" in on_miss.patches:
             call = partial(once.compiles.lookup_scope(self).run, call)
         if "keep-random-streams" in on_miss.patches:

@@ -8,12 +8,12 @@ import weakref
 from typing import Any
 
 from ..core.edits import Edits, expect, expect_function
-from ..settings import context
+from ..settings.assignments import LIMITS
 from ..settings.discovery import require_per_context_settings
-from ..settings.environment import LIMITS
+from ..settings.store import Override, Overrides, current
 
 # By the callback that torch.compile builds. Not on it, since a compiled module is saved with its callback.
-carried: weakref.WeakKeyDictionary[Any, context.Values] = weakref.WeakKeyDictionary()
+carried: weakref.WeakKeyDictionary[Any, Overrides] = weakref.WeakKeyDictionary()
 
 
 def carry_with_callbacks(convert_frame: Any, edits: Edits) -> None:
@@ -27,11 +27,11 @@ def carry_with_callbacks(convert_frame: Any, edits: Edits) -> None:
     @edits.replacing(callback, "__init__")
     def init_with_limits(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
+        view = current.get()
         carried[self] = {
-            limit: values[limit]._replace(kind="function")
-            for scope, values in reversed(context.current.get().layers)
+            limit: Override(found.value, "function", found.origin)
             for limit in limits
-            if scope is context.FOREVER and limit in values
+            if (found := limit.assignment_in(view))
         }
 
     edits.set(callback, "__deepcopy__", _copy_with_limits)

@@ -12,7 +12,7 @@ from typing import Any
 from ..core import devices, locks
 from ..core.edits import Edits, NotNeeded, expect_function
 from ..core.locks import Activity, run_locked, single_flight
-from ..settings import context
+from ..settings import handover
 from ..settings.discovery import require_per_context_settings
 from . import limit_hits, tracing_lock
 
@@ -47,7 +47,7 @@ def _wrap(compile_fx: Any, name: str, edits: Edits) -> None:
         if "limit-report" in lower.patches:
             call = partial(limit_hits.timed, None, call)
         if "settings-compile" in lower.patches:
-            call = partial(context.run_compile, {}, call)
+            call = partial(handover.run_compile, {}, call)
         if "inductor-turns" in lower.patches:
             call = partial(tracing_lock.run, tracing_lock.INDUCTOR, call)
         return call()

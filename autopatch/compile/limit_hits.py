@@ -10,8 +10,8 @@ from ..core import journal, options, problems
 from ..core.edits import Declined, Edits, expect_function
 from ..core.own_frames import outside_caller
 from ..core.scopes import Scope, scope_value
+from ..settings.assignments import private_assignments, thread_name
 from ..settings.explain import explain
-from ..settings.origins import thread_name
 
 
 def apply(convert_frame: Any, edits: Edits) -> None:
@@ -65,7 +65,7 @@ def _tell(function: str, limit: str, reason: str | None) -> None:
         if in_force.rule in ("default", "variable")
         else f"{advice} and drop that code, which outranks it.",
     ]
-    for missed in journal.private_assignments(in_force.name):
+    for missed in private_assignments(in_force.name):
         if isinstance(missed.value, int) and missed.value > in_force.value:
             lines.append(
                 f"{missed.origin} set it to {missed.value}, but a worker thread's assignment reaches only what "

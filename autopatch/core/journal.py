@@ -6,7 +6,7 @@ import math
 import reprlib
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from .locks import Lock, after_fork
 
@@ -25,14 +25,7 @@ class LimitHit(TypedDict):
     last_failed_guard: str
 
 
-class Assignment(NamedTuple):
-    name: str
-    value: Scalar
-    origin: str
-
-
 lock = Lock()
-_assignments: dict[tuple[str, int | None], Assignment] = {}  # by setting and thread (None if shared), oldest first
 functions: dict[str, Counter[str]] = {}
 kernels: dict[str, Counter[str]] = {}
 limit_hits: dict[str, LimitHit] = {}
@@ -63,30 +56,6 @@ def note_winner(kernel: str, key: str, config: dict[str, Any]) -> None:
         if len(winners) < MOST_ENTRIES or (kernel, key) in winners:
             winners[kernel, key] = ", ".join(f"{name}={value}" for name, value in config.items() if value != "None")
     on_work()
-
-
-def note_assignment(name: str, value: Any, origin: str, thread: int | None, *, is_default: bool) -> None:
-    """`thread` is None for an assignment that every thread sees."""
-    with lock:
-        _assignments.pop((name, thread), None)
-        if not is_default:
-            _assignments[name, thread] = Assignment(name, scalar(value), origin)
-        if len(_assignments) > MOST_ENTRIES:
-            oldest = next((key for key in _assignments if key[1] is not None), None) or next(iter(_assignments))
-            del _assignments[oldest]
-
-
-def private_assignments(name: str | None = None) -> list[Assignment]:
-    """Each worker thread's latest, newest first."""
-    with lock:
-        private = [made for (_, thread), made in reversed(_assignments.items()) if thread is not None]
-    return [made for made in private if name in (None, made.name)]
-
-
-def shared_origin(name: str, value: Any) -> str | None:
-    """Where the setting was given this value for every thread, if that was its latest assignment."""
-    made = _assignments.get((name, None))
-    return made.origin if made and made.value == scalar(value) else None
 
 
 def scalar(value: Any) -> Scalar:

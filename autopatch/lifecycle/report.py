@@ -12,6 +12,7 @@ from .. import __version__
 from ..choice import pins
 from ..core import journal, ranks, versions
 from ..core.journal import LimitHit, Scalar
+from ..settings.assignments import private_assignments
 from ..settings.explain import changed_settings
 from . import registry
 
@@ -100,7 +101,7 @@ def _settings() -> list[SettingReport]:
     listed = {(setting["name"], setting["origin"]) for setting in seen}
     elsewhere = [
         SettingReport(name=made.name, value=made.value, rule="other thread", origin=made.origin)
-        for made in journal.private_assignments()
+        for made in private_assignments()
         if (made.name, made.origin) not in listed
     ]
     return sorted(seen + elsewhere, key=lambda setting: setting["name"])

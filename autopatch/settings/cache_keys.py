@@ -11,10 +11,19 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..core.edits import Declined, Edits, expect_function
-from ..core.locks import Lock
 from .discovery import loaded_configs
 
-_hashing = Lock()  # torch 2.12 keeps one digest for all threads
+
+class _PrivateDigest:
+    """In the place of a config module of torch 2.12, which keeps one digest for all threads."""
+
+    _is_dirty = True
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
 def apply(config_module: Any, edits: Edits) -> None:
@@ -26,12 +35,10 @@ def apply(config_module: Any, edits: Edits) -> None:
 
     @edits.replacing(config_class, "get_hash")
     def fresh_hash(self: Any) -> Any:
-        with _hashing:
-            if "_hash_dirty_var" in vars(self):
-                self._hash_dirty_var.set(True)
-            else:
-                self._is_dirty = True
-            return get_hash(self)
+        if "_hash_dirty_var" not in vars(self):
+            return get_hash(_PrivateDigest(self))
+        self._hash_dirty_var.set(True)
+        return get_hash(self)
 
     @edits.replacing(config_class, "_get_dict")
     def fresh_dict(self: Any, *args: Any, **kwargs: Any) -> Any:

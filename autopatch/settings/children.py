@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 from ..core import problems
 from ..core.edits import Edits, expect_function
 from ..core.options import setting_name
-from . import context, environment
+from .assignments import SCALARS, variables, written
 from .cache_keys import forget_cached_keys
 from .discovery import for_every_config, loaded_configs
-from .origins import SCALARS, written
-from .store import Setting
+from .store import Setting, current, shared
 
 _MAILBOX = "_autopatch_settings"  # an attribute of `multiprocessing` in the child
 _CONTAINERS = (list, set, dict)
@@ -105,7 +104,7 @@ def _fill(module: Any, edits: Edits) -> None:
                 entry = module._config[key]
                 edits.on_undo(partial(setattr, entry, "env_value_default", entry.env_value_default))
                 entry.env_value_default = note.value
-                environment.sources.pop(setting_name(name, key), None)
+                variables.pop(setting_name(name, key), None)
             else:
                 del notes[name, key]
 
@@ -138,8 +137,8 @@ def _for_child() -> dict[tuple[str, str], tuple[Any, ...]]:
         if origin and type(value) in SCALARS and (value != default or note.origin):
             baseline = note.baseline or _baseline(module, key)
             note = Note(f"{origin} in process {os.getpid()}", value, baseline, False)
-        current = override.get() if isinstance(override, ContextVar) else override
-        if current is not unset and _differs(current, note.value if note.origin else default):
+        read = override.get() if isinstance(override, ContextVar) else override
+        if read is not unset and _differs(read, note.value if note.origin else default):
             note = note._replace(stays=True)
         if note.origin or note.stays:
             mail[name, key] = tuple(note)
@@ -150,12 +149,11 @@ def _differs(value: Any, other: Any) -> bool:
     return bool(value != other) if type(value) in (*SCALARS, *_CONTAINERS) else value is not other
 
 
-def _assigned(override: Any, latest: Any) -> tuple[Any, str | None]:
+def _assigned(override: Any, latest: Any) -> tuple[Any, object]:
     """The value that this thread has from an assignment, beneath any block, and its origin."""
     if latest and isinstance(override, Setting):
-        view = context.current.get()
-        for values in (*(values for _, values in view.visible(view.layers)), context.shared):
-            if (found := values.get(override)) and found.kind == "assigned":
-                return override.meaning(found.value), found.origin
-        return None, None
+        found = override.assignment_in(current.get()) or shared.get(override)
+        if found is None or found.kind != "assigned":
+            return None, None
+        return override.meaning(found.value), found.origin
     return latest or (None, None)

@@ -10,12 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..core import scopes, tricks, versions
+from ..core import tricks, versions
 from ..core.edits import Edits, expect, expect_function
-from ..core.scopes import here
-from . import context
-from .context import Scope, Value, View
-from .store import Setting
+from ..core.scopes import Scope, here
+from .store import Block, Setting, begin_block, end_block
 from .threads import follow_helpers
 
 Change = Callable[[], Callable[[], None]]
@@ -38,24 +36,14 @@ def wrap(upstream: Any, edits: Edits, make: Callable[[dict[Any, Any], set[str], 
 
 
 def as_block(changes: dict[Any, Any], in_force: set[str], stock: Change) -> Change:
-    values = {entry.user_override: Value(v, "patch", "an argument of torch.compile") for entry, v in changes.values()}
-    get_view, set_view = context.current.get, context.current.set
+    values = {entry.user_override: value for entry, value in changes.values()}
 
     def change() -> Callable[[], None]:
-        """Runs on every call, so open_block and close_block are inlined."""
         if not in_force:
             return stock()
-        outer, scope = get_view(), Scope(values)
-        set_view(inner := View(((scope, values), *outer.own), outer.inherited, outer.hold))
-
-        def revert() -> None:
-            if get_view() is inner:
-                scope.open, scope.block = False, None
-                set_view(outer)
-            else:
-                context.close_block(scope)
-
-        return revert
+        block = Block(patch=object)  # there is no patch object that could be gone
+        begin_block(block, values, "an argument of torch.compile")
+        return partial(end_block, block)
 
     return change if all(isinstance(setting, Setting) for setting in values) else stock
 
@@ -65,20 +53,20 @@ def _for_call(unset: object, edits: Edits, changes: dict[Any, Any], in_force: se
         return _home(entry).get(id(entry), vars(entry).get("user_override", unset))
 
     def write(entry: Any, value: Any) -> None:
-        if facts := _home(entry):
-            facts[id(entry)] = value
+        if values := _home(entry):
+            values[id(entry)] = value
         else:
             vars(entry)["user_override"] = value
 
     for entry, _ in changes.values():
         if not isinstance(getattr(type(entry), "user_override", None), property):
             tricks.add_properties(entry, edits, user_override=property(read, write))
-    facts = {key: value for key, (_, value) in changes.items()}
-    return lambda: scopes.Scope(facts.copy()).open().close if in_force else stock()
+    values = {key: value for key, (_, value) in changes.items()}
+    return lambda: Scope(values.copy()).open().close if in_force else stock()
 
 
 def _home(entry: Any) -> dict[Any, Any]:
-    for work in here.scopes:
-        if id(entry) in (facts := work.values):
-            return facts
+    for scope in here.scopes:
+        if id(entry) in (values := scope.values):
+            return values
     return {}

@@ -12,11 +12,9 @@ from typing import Any
 
 from ..core.edits import Declined, Edits, expect, expect_function
 from ..core.tricks import PassesForContextVar
-from . import blocks, cache_keys, closure_patchers, context
-from .context import Value
+from . import assignments, blocks, cache_keys, closure_patchers
 from .discovery import for_every_config, require_per_context_settings
-from .origins import find_writer
-from .store import Setting
+from .store import Setting, assignments_are_shared, current, is_in_open_patch, shared, shared_as_seen
 
 _IMMUTABLE = (int, float, type(None), str, tuple)
 
@@ -24,17 +22,20 @@ _IMMUTABLE = (int, float, type(None), str, tuple)
 class ConfigSetting(Setting, PassesForContextVar):
     """Has the methods of a ContextVar that torch calls."""
 
-    __slots__ = ("entry", "stock", "unset")
+    __slots__ = ("entry", "place", "stock", "unset")
 
     @property
     def name(self) -> str:
         return str(self.stock.name)
 
-    def __init__(self, entry: Any, unset: object) -> None:
+    def __init__(self, place: assignments.Place, entry: Any, unset: object) -> None:
         # torch would give each context its own copy of a default container.
         container = entry.env_value_default is unset and not isinstance(entry.default, _IMMUTABLE)
         super().__init__(copy.deepcopy(entry.default) if container else unset)
-        self.entry, self.stock, self.unset = entry, entry.user_override, unset
+        self.place = place
+        self.entry = entry
+        self.stock = entry.user_override
+        self.unset = unset
 
     def meaning(self, value: Any) -> Any:
         if value is not self.unset:
@@ -42,24 +43,30 @@ class ConfigSetting(Setting, PassesForContextVar):
         return self.entry.default if self.entry.env_value_default is self.unset else self.entry.env_value_default
 
     def set(self, value: Any) -> None:
-        if (recording := blocks.recording.get()) is not None:
-            values, origin = recording
-            values[self] = Value(value, "patch", origin)
-            return
-        caller = sys._getframe(1).f_code.co_name
+        view = current.get()
+        own = view.own.get(self)
+        if own is not None and own.value is value and is_in_open_patch(own):
+            return  # as when torch enters or leaves that patch
+        frame: Any = sys._getframe(1)
+        caller = frame.f_code.co_name
+        if caller == "__setattr__":
+            frame = frame.f_back or frame
         # `del` hides the key until mock.patch assigns it back; _set_raw_values first sets what it has just read.
-        if caller == "__delattr__" or (caller == "_set_raw_values" and value is self.get()):
+        elif caller == "__delattr__" or (caller == "_set_raw_values" and value is self.get()):
             return
         if value is self.unset:
             value = self.base
-        writer = find_writer()
-        if writer is None or (writer.setter and context.current.get().hold.shared is not None):
-            self.borrow(value)
-        elif writer.setter != "load_config":
-            self.assign(value, writer.origin)
-        elif value != self.meaning(self.get()):
-            # It assigns every key. Overriding them all would hide later assignments, and unshare the containers.
-            self.assign(value, writer.origin)
+        origin = assignments.find_origin(frame)
+        if origin is not None and origin.setter:
+            if shared_as_seen(view) is not shared:
+                origin = None  # a compile calls these setters for its own ends
+            elif origin.setter == "load_config" and value == self.meaning(self.get()):
+                return  # it assigns every key. Overriding them all would hide later assignments
+        if origin is None:
+            self.assign_for_torch(value)
+        else:
+            self.assign(value, origin)
+        assignments.note(self.place, self.entry, value, origin, assignments_are_shared())
 
     def reset(self, token: object) -> None:
         """torch sets the old value before it resets, which is all that a Setting needs."""
@@ -86,9 +93,9 @@ def apply(config_module: Any, edits: Edits) -> None:
     kind: type[ConfigSetting] = LateSetting
 
     def adopt(module: Any) -> None:
-        for entry in module._config.values():
+        for key, entry in module._config.items():
             if entry.alias is None and type(entry.user_override) is ContextVar:
-                setting = kind(entry, unset)
+                setting = kind((module.__name__, key), entry, unset)
                 if (earlier := setting.stock.get()) is not unset:
                     setting.stock.set(unset)
                     if setting.base is not unset and earlier == setting.base:

@@ -34,6 +34,10 @@ def loaded_configs() -> list[Any]:
     return list(found.values())
 
 
+def has_settings_store() -> bool:
+    return "settings-store" in _visits
+
+
 def for_every_config(config_module: Any, edits: Edits, visit: Callable[[Any], None]) -> None:
     stock = expect_function(config_module, "install_config_module", "module")
 
@@ -49,5 +53,6 @@ def for_every_config(config_module: Any, edits: Edits, visit: Callable[[Any], No
         return result
 
     _visits[edits.patch] = visit
+    edits.on_undo(lambda: _visits.pop(edits.patch, None))
     for module in loaded_configs():
         visit(module)

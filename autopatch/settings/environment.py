@@ -7,26 +7,24 @@ and ranks below anything that code assigns.
 from __future__ import annotations
 
 import sys
-import threading
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from .. import AutopatchError
-from ..core import journal, options, problems
+from ..core import options, problems
 from ..core.edits import Edits, expect, expect_function
 from ..core.options import setting_name, split_setting, variable_for
+from . import assignments
+from .assignments import LIMITS, variables
 from .cache_keys import forget_cached_keys
-from .discovery import for_every_config
-from .origins import find_writer, note_write
-from .store import Setting, assignments_are_shared
+from .discovery import for_every_config, has_settings_store
+from .store import assignments_are_shared
 from .values import convert
 
 DYNAMO = "torch._dynamo.config"
-LIMITS = ("recompile_limit", "accumulated_recompile_limit", "fail_on_recompile_limit_hit")
 
-sources: dict[str, str] = {}  # setting name -> the variable that set it
 _pending: list[options.ConfigItem] = []  # AUTOPATCH_CONFIG items whose module is not imported yet
 
 
@@ -34,9 +32,10 @@ def apply(config_module: Any, edits: Edits) -> None:
     expect(config_module, "ConfigModule", "_ConfigEntry")
     expect(config_module._ConfigEntry, "env_value_default", "alias")
     _pending[:] = options.current.config
-    for cleanup in (sources.clear, _pending.clear, forget_cached_keys):
+    for cleanup in (variables.clear, _pending.clear, forget_cached_keys):
         edits.on_undo(cleanup)
-    _watch_assignments(config_module.ConfigModule, edits)
+    if not has_settings_store():  # which notes them itself
+        _watch_assignments(config_module.ConfigModule, edits)
     for_every_config(config_module, edits, lambda module: _fill(module, edits))
     forget_cached_keys()
 
@@ -51,7 +50,7 @@ def check_before_compile() -> None:
             problems.defer(f"AUTOPATCH_CONFIG names {item.name}, but this torch has no such config module")
         _pending[:] = [other for other in _pending if other is not item]
     dynamo = sys.modules[DYNAMO]
-    variable = sources.get("dynamo.fail_on_recompile_limit_hit")
+    variable = variables.get("dynamo.fail_on_recompile_limit_hit")
     if variable and dynamo.fail_on_recompile_limit_hit and dynamo.suppress_errors:
         raise AutopatchError(
             f"{variable} asks for an error at the recompile limit, but torch._dynamo.config.suppress_errors "
@@ -100,7 +99,7 @@ def _fill_limits(dynamo: Any, edits: Edits) -> None:
         if (value := getattr(options.current, key)) is not None:
             _set_default(dynamo, key, value, variable_for(key), edits)
     limit, cap = options.current.recompile_limit, "accumulated_recompile_limit"
-    if limit is not None and f"dynamo.{cap}" not in sources and dynamo._config[cap].default < limit:
+    if limit is not None and f"dynamo.{cap}" not in variables and dynamo._config[cap].default < limit:
         _set_default(dynamo, cap, limit, variable_for("recompile_limit"), edits)  # or it would cap the limit
 
 
@@ -110,7 +109,7 @@ def _set_default(module: Any, key: str, value: Any, variable: str, edits: Edits)
     entry = module._config[key]
     edits.on_undo(partial(setattr, entry, "env_value_default", entry.env_value_default))
     entry.env_value_default = value
-    sources[setting_name(module.__name__, key)] = variable
+    variables[setting_name(module.__name__, key)] = variable
 
 
 def _watch_assignments(config_class: Any, edits: Edits) -> None:
@@ -122,21 +121,7 @@ def _watch_assignments(config_class: Any, edits: Edits) -> None:
         if getattr(entry, "deprecated", False):
             self._warn_if_deprecated(name, entry)  # it warns once, and from here it names the user's line
         assign(self, name, value)
-        if entry is None or entry.alias is not None:
-            return
-        note_write(self.__name__, name, value, writer := find_writer())
-        if writer is None:
-            return
-        setting = setting_name(self.__name__, name)
-        private = isinstance(entry.user_override, Setting | ContextVar) and not assignments_are_shared()
-        thread, is_default = (
-            threading.get_ident() if private else None,
-            journal.scalar(value) == journal.scalar(entry.default),
-        )
-        journal.note_assignment(setting, value, writer.origin, thread, is_default=is_default)
-        if name in LIMITS and setting in sources and value != entry.env_value_default:
-            problems.warn_once(
-                f"{writer.origin} sets {setting} to {value!r}, which overrides "
-                f"{entry.env_value_default!r} from {sources[setting]}",
-                topic=("override", setting),
-            )
+        if entry is not None and entry.alias is None:
+            origin = assignments.find_origin(sys._getframe(1))
+            is_shared = assignments_are_shared() or not isinstance(entry.user_override, ContextVar)
+            assignments.note((self.__name__, name), entry, value, origin, is_shared)

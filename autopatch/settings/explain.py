@@ -9,12 +9,11 @@ from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
 from .. import AutopatchError
-from ..core import journal
 from ..core.options import setting_name, split_setting
 from ..core.problems import did_you_mean
-from . import children, context, environment
+from . import assignments, children, environment
 from .discovery import loaded_configs
-from .store import Setting
+from .store import Setting, current
 
 Rule = Literal["forced", "patch", "own", "inherited", "shared", "function", "parent", "variable", "default"]
 
@@ -66,7 +65,7 @@ def changed_settings() -> Iterator[Explanation]:
         for key, entry in module._config.items():
             if entry.alias is None:
                 found = _explain(module, key)
-                if found.name in environment.sources or (found.rule != "default" and found.value != entry.default):
+                if found.name in assignments.variables or (found.rule != "default" and found.value != entry.default):
                     yield found
 
 
@@ -93,23 +92,23 @@ def _first_match(module: Any, key: str, name: str) -> tuple[Any, Rule, str]:
     value = override.get() if isinstance(override, Setting | ContextVar) else override
     if value is not unset:
         rule: Rule = "own" if type(override) is ContextVar else "shared"
-        if origin := journal.shared_origin(name, value):
+        if origin := assignments.shared_origin(name, value):
             return value, rule, origin
         if value != entry.default:  # reading a container leaves a copy of the default here
             return value, rule, "a place that autopatch did not see (a patch, torch itself, or a change in place)"
     elif entry.env_value_default is not unset:
-        return entry.env_value_default, "variable", environment.sources.get(name, "one of torch's own variables")
+        return entry.env_value_default, "variable", assignments.variables.get(name, "one of torch's own variables")
     return entry.default if value is unset else value, "default", "torch's default"
 
 
 def _match_in_store(setting: Setting, unset: object) -> tuple[Any, Rule, str] | None:
-    view = context.current.get()
+    view = current.get()
     found = setting.find(view)
-    if found is None or found.value is unset:
+    if found is None or found.kind == "default" or found.value is unset:
         return None
     rule: Rule = "function" if found.kind == "function" else "shared"
-    if any(values.get(setting) is found for _, values in view.own):
+    if found is view.own.get(setting):
         rule = "own" if found.kind == "assigned" else "patch"
-    elif any(values.get(setting) is found for _, values in view.inherited):
+    elif found is setting.inherited_in(view):
         rule = "inherited"
-    return found.value, rule, found.origin
+    return found.value, rule, str(found.origin)

@@ -1,162 +1,276 @@
-"""One setting: what a context reads, and where an assignment goes. Knows nothing of torch."""
+"""What a context reads for a setting, and where an assignment goes. Knows nothing of torch.
+
+The main thread's assignments are in one dict, `shared`. All else that a context sees is in one ContextVar, `current`.
+Neither a View nor its dicts change once they are set, so a copied context keeps its values, as on stock.
+"""
 
 from __future__ import annotations
 
 import os
 import threading
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Literal
 
 from ..core import options
-from ..core.locks import Lock
-from . import context
-from .context import EMPTY, FOREVER, Layers, Scope, Value, View, current, shared
+from ..core.locks import after_fork
 
+# "default" is a shared value that was changed back. "function" is a limit that came with a compiled function.
+Kind = Literal["assigned", "patch", "torch", "function", "default"]
+_NOTHING: Any = object()
+
+
+class Block:
+    """How long some overrides last in the threads that inherit them: a patch, a pool task, or a write by torch."""
+
+    __slots__ = ("has_ended", "patch", "replaced")
+
+    def __init__(self, patch: Callable[[], object] | None = None) -> None:
+        self.has_ended = False
+        self.patch = patch  # a weak reference. Once that patch is gone, nothing will end the block
+        self.replaced: dict[Setting, Override | None] = {}  # the context's own, from before
+
+
+class Override:
+    __slots__ = ("below", "block", "covered", "kind", "origin", "until", "value")
+
+    def __init__(
+        self, value: Any, kind: Kind, origin: Any, block: Block | None = None, below: Override | None = None
+    ) -> None:
+        self.value = value
+        self.kind = kind
+        self.origin = origin  # its text is str(origin)
+        self.block = block
+        self.below = below  # what an heir reads once the block has ended
+        self.covered = _NOTHING  # what the context read before. Assigning that again removes the override
+        self.until = _NOTHING  # if set, the override holds only while this is the shared one
+
+
+Overrides = dict["Setting", Override]
+
+
+class Frozen:
+    """A copy of `shared` for one compile. The compile's end empties it for every thread that it has reached."""
+
+    __slots__ = ("overrides",)
+
+    def __init__(self, overrides: Overrides) -> None:
+        self.overrides: Overrides | None = overrides
+
+
+class View:
+    __slots__ = ("frozen", "inherited", "own", "task")
+
+    def __init__(self, own: Overrides, inherited: Overrides, frozen: Frozen | None, task: Block | None) -> None:
+        self.own = own
+        self.inherited = inherited  # from whoever started this thread or submitted this task
+        self.frozen = frozen
+        self.task = task  # in a pool task or a compile, which keeps what it inherited even if a block ends
+
+
+EMPTY = View({}, {}, None, None)
+current: ContextVar[View] = ContextVar("autopatch.settings", default=EMPTY)
+shared: Overrides = {}
 _get_view = current.get
-_sharing = Lock()
-_NOTHING = object()
-
-
-def assignments_are_shared() -> bool:
-    main = threading.main_thread()
-    return (
-        options.current.share == "all"
-        or threading.get_ident() == main.ident
-        # gevent gives each greenlet its own ident. After a fork, only the process id is up to date.
-        or threading.get_native_id() in (main.native_id, os.getpid())
-    )
 
 
 class Setting:
-    __slots__ = ("_epoch", "_everyones", "base")
+    __slots__ = ("_shared_value", "base")
 
     def __init__(self, base: Any) -> None:
         self.base = base  # what `get` returns when nothing is set
-        self._everyones = base  # saves the commonest read a lookup in `shared`
-        self._epoch: Scope | None = None
+        self._shared_value = base  # saves the commonest read a lookup
 
     def get(self) -> Any:
         view = _get_view()
-        if view is EMPTY:
-            return self._everyones
-        for layer in view.layers:
-            if self in layer[1]:
-                return self._read(view)
-        return self._everyones if view.hold.shared is None else self._read(view)
-
-    def share(self, new: Value | None) -> None:
-        """Set the process-wide value, or take it back."""
-        with _sharing:
-            if new is None:
-                shared.pop(self, None)
-            else:
-                shared[self] = new
-            self._everyones = self.base if new is None else new.value
-
-    def find(self, view: View) -> Value | None:
-        for scope, values in view.layers:
-            if self in values and (scope.open or view.hold.keeps(scope)):
-                return values[self]
-        frozen = view.hold.shared
-        return (shared if frozen is None else frozen).get(self)
-
-    def meaning(self, value: Any) -> Any:
-        """The value that a reader would end up with; it differs only where `base` is a placeholder."""
-        return value
-
-    def same(self, left: Any, right: Any) -> bool:
-        left, right = self.meaning(left), self.meaning(right)
-        # An equal list is another list: the context must read back the very one it assigned.
-        return left is right or (type(left) is type(right) and isinstance(left, int | float | str) and left == right)
-
-    def assign(self, value: Any, origin: str) -> None:
-        """An assignment by the user's code."""
-        view = current.get()
-        if self._replace_in_block(view, Value(value, "patch", origin)):
-            return
-        own, mine = self._without_mine(view.visible(view.own))
-        if assignments_are_shared():
-            self._publish(Value(value, "assigned", origin))
-            if view.hold.shared is not None:  # frozen, but a context always reads what it assigned
-                own = ((view.hold, {self: Value(value, "assigned", origin)}), *own)
-            context.show(own, self._without(view.inherited), view.hold)
-            return
-        under = self._read(View(own, view.inherited, view.hold))
-        new = Value(value, "assigned", origin, under if mine is None else mine.covered)
-        changes_back = self.same(value, new.covered) and not self.same(value, self._read(view))
-        if not changes_back:
-            if self.same(value, new.covered):
-                new = new._replace(covered=_NOTHING)  # the context chose this value itself, so no restore removes it
-            if own and own[-1][0] is FOREVER:
-                own = (*own[:-1], (FOREVER, {**own[-1][1], self: new}))
-            else:
-                own = (*own, (FOREVER, {self: new}))
-        elif not self.same(value, under):
-            # Restores a saved value that is out of date by now: it holds until the next shared assignment.
-            self._epoch = self._epoch or Scope()
-            own = ((self._epoch, {self: new}), *own)
-        context.show(own, view.inherited, view.hold)
-
-    def clear(self) -> None:
-        """Take back this context's assignment."""
-        view = current.get()
-        if assignments_are_shared():
-            self.share(None)
-        context.show(self._without(view.own), view.inherited, view.hold)
-
-    def borrow(self, value: Any) -> None:
-        """A write by torch's own code: it lasts until torch writes the old value back, or the compile ends."""
-        view = current.get()
-        before, in_compile = self._read(view), view.hold.shared is not None
-        if self.same(value, before):
-            return
-        for index, (scope, values) in enumerate(view.own):
-            if self in values and scope.open:
-                mine, rest = values[self], view.own[:index] + view.own[index + 1 :]
-                if in_compile and view.hold.keeps(scope):
-                    break  # older than the compile, which must leave it as it is
-                if mine.kind == "torch":
-                    if not self.same(value, mine.covered):
-                        rest = ((scope, {self: mine._replace(value=value)}), *rest)
-                    elif scope is not view.hold:
-                        scope.open = False
-                    context.show(rest, view.inherited, view.hold)
-                    return
-                if self._replace_in_block(view, mine._replace(value=value)):
-                    return
-                break
-        layer = (view.hold if in_compile else Scope(), {self: Value(value, "torch", "torch's own code", before)})
-        context.show((layer, *view.own), view.inherited, view.hold)
+        if view is EMPTY or not (self in view.own or self in view.inherited or view.frozen):
+            return self._shared_value
+        return self._read(view)
 
     def _read(self, view: View) -> Any:
         found = self.find(view)
         return self.base if found is None else found.value
 
-    def _publish(self, new: Value) -> None:
-        self.share(None if self in shared and self.same(new.value, self.base) else new)
-        epoch, self._epoch = self._epoch, None
-        if epoch is not None:
-            epoch.open = False
+    def find(self, view: View) -> Override | None:
+        """The context's own override, else the inherited one, else the shared one."""
+        own = view.own.get(self)
+        if own is not None and own.until is _NOTHING:
+            return own
+        everyones = shared_as_seen(view).get(self)
+        for override in (own, self.inherited_in(view)):
+            if override is not None and (override.until is _NOTHING or override.until is everyones):
+                return override
+        return everyones
 
-    def _replace_in_block(self, view: View, new: Value) -> bool:
-        """A write inside a patch of this key ends with the patch."""
-        for index, (scope, values) in enumerate(view.own):
-            if self in values and scope.block is not None:
-                above = self._without(view.own[:index])
-                context.show(
-                    (*above, (scope, {**values, self: new}), *view.own[index + 1 :]), view.inherited, view.hold
-                )
-                return True
-        return False
+    def inherited_in(self, view: View) -> Override | None:
+        override = view.inherited.get(self)
+        return still_in_force(override) if view.task is None else override
 
-    def _without_mine(self, own: Layers) -> tuple[Layers, Value | None]:
-        mine = [values[self] for _, values in own if self in values]
-        return self._without(own), (mine[-1] if mine else None)
+    def assign(self, value: Any, origin: Any) -> None:
+        """An assignment by the user's code."""
+        view = _get_view()
+        own = view.own.get(self)
+        if own is not None and is_in_open_patch(own):  # so it ends with that patch
+            self._set_own(view, Override(value, "patch", origin, own.block, own.below))
+        elif assignments_are_shared():
+            self._assign_for_all(view, value, origin)
+        else:
+            self._assign_privately(view, own, value, origin)
 
-    def _without(self, layers: Layers) -> Layers:
-        kept = []
-        for scope, values in layers:
-            if self in values:
-                values = {setting: value for setting, value in values.items() if setting is not self}
-            if values or scope.block is not None:
-                kept.append((scope, values))
-        return tuple(kept)
+    def _assign_for_all(self, view: View, value: Any, origin: Any) -> None:
+        previous = shared.get(self)
+        if previous is not None and previous.kind == "assigned" and self.same(value, self.base):
+            new = Override(self.base, "default", origin)
+        else:
+            new = Override(value, "assigned", origin)
+        self.share(new)
+        if view is not EMPTY:  # a context always reads what it assigned
+            shared_as_seen(view)[self] = new
+            set_view(_with(view.own, self, None), _with(view.inherited, self, None), view.frozen, view.task)
+
+    def _assign_privately(self, view: View, own: Override | None, value: Any, origin: Any) -> None:
+        new = Override(value, "assigned", origin)
+        before = self._read(view)
+        has_override = own is not None and own.kind == "assigned" and own.until is _NOTHING
+        covered = own.covered if own is not None and has_override else before
+        if not self.same(value, covered):
+            new.covered = covered
+        elif not self.same(value, before):  # the restore of a save, change and restore
+            without = View(_with(view.own, self, None), view.inherited, view.frozen, view.task)
+            if self.same(value, self._read(without)):
+                self._set_own(view, None)
+                return
+            new.until = shared.get(self)  # the saved value is out of date by now
+        self._set_own(view, new)
+
+    def assign_for_torch(self, value: Any) -> None:
+        """A write by torch's own code: it is never shared, and lasts until torch writes the old value back."""
+        view = _get_view()
+        before = self._read(view)
+        if self.same(value, before):
+            return
+        own = view.own.get(self)
+        if own is None or own.block is None or own.block.has_ended:
+            block = Block()
+            block.replaced[self] = own
+            new = Override(value, "torch", "torch's own code", block, own or self.inherited_in(view))
+            new.covered = before
+        elif self.same(value, own.covered):
+            end_block(own.block)
+            return
+        else:
+            new = Override(value, "torch", own.origin, own.block, own.below)
+            new.covered = own.covered
+        self._set_own(view, new)
+
+    def share(self, new: Override | None) -> None:
+        """Set the value for every thread, or take it back."""
+        value = self.base if new is None else new.value
+        # No call stands between the two writes, so neither a signal nor another thread can come between them.
+        if new is not None:
+            shared[self] = new
+        elif self in shared:
+            del shared[self]
+        self._shared_value = value
+
+    def clear(self) -> None:
+        """Take back this context's assignment."""
+        if assignments_are_shared():
+            self.share(None)
+        self._set_own(_get_view(), None)
+
+    def _set_own(self, view: View, new: Override | None) -> None:
+        set_view(_with(view.own, self, new), view.inherited, view.frozen, view.task)
+
+    def assignment_in(self, view: View) -> Override | None:
+        """The worker's assignment that the context has or inherited, beneath any patch."""
+        override = view.own.get(self) or view.inherited.get(self)
+        while override is not None and override.block is not None:
+            override = override.below
+        return override if override is not None and override.until is _NOTHING else None
+
+    def meaning(self, value: Any) -> Any:
+        """The value that a reader would end up with. It differs only where `base` is a placeholder."""
+        return value
+
+    def same(self, left: Any, right: Any) -> bool:
+        left = self.meaning(left)
+        right = self.meaning(right)
+        # An equal list is another list: the context must read back the very one it assigned.
+        return left is right or (type(left) is type(right) and isinstance(left, (int, float, str)) and left == right)
+
+
+def begin_block(block: Block, values: dict[Setting, Any], origin: Any) -> None:
+    view = _get_view()
+    own = view.own.copy()
+    for setting, value in values.items():
+        below = block.replaced[setting] = own.get(setting)
+        if below is None and view.inherited:
+            below = setting.inherited_in(view)
+        if below is not None:
+            _skip_ended_blocks(below)
+        own[setting] = Override(value, "patch", origin, block, below)
+    current.set(View(own, view.inherited, view.frozen, view.task))
+
+
+def end_block(block: Block) -> None:
+    block.has_ended = True
+    view = _get_view()
+    own = view.own.copy()
+    for setting, replaced in block.replaced.items():
+        if replaced is None:
+            own.pop(setting, None)
+        else:
+            own[setting] = replaced
+    set_view(own, view.inherited, view.frozen, view.task)
+
+
+def shared_as_seen(view: View) -> Overrides:
+    frozen = None if view.frozen is None else view.frozen.overrides
+    return shared if frozen is None else frozen
+
+
+def is_in_open_patch(override: Override) -> bool:
+    block = override.block
+    return block is not None and not block.has_ended and block.patch is not None and block.patch() is not None
+
+
+def still_in_force(override: Override | None) -> Override | None:
+    while override is not None and override.block is not None and override.block.has_ended:
+        override = override.below
+    return override
+
+
+def _skip_ended_blocks(override: Override | None) -> None:
+    """So that a chain of threads, each started inside a patch, does not keep all its ancestors' values."""
+    while override is not None:
+        override.below = still_in_force(override.below)
+        override = override.below
+
+
+def set_view(own: Overrides, inherited: Overrides, frozen: Frozen | None, task: Block | None) -> None:
+    # EMPTY keeps a context on the fast paths once its last patch has ended.
+    current.set(View(own, inherited, frozen, task) if own or inherited or frozen or task else EMPTY)
+
+
+def _with(overrides: Overrides, setting: Setting, new: Override | None) -> Overrides:
+    changed = overrides.copy()
+    if new is None:
+        changed.pop(setting, None)
+    else:
+        changed[setting] = new
+    return changed
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # By native id, since gevent gives each greenlet its own ident. After a fork, only the process id is current.
+        self.is_main = threading.get_native_id() in (threading.main_thread().native_id, os.getpid())
+
+
+_thread = _Thread()
+after_fork(_thread.__init__)  # type: ignore[misc]
+
+
+def assignments_are_shared() -> bool:
+    return _thread.is_main or options.current.share == "all"

@@ -1,4 +1,4 @@
-"""A new thread, and each pool task, begins with its creator's settings (`settings-threads`) and joins its work."""
+"""A new thread, and each pool task, begins with its creator's settings (`settings-threads`) and shares its scopes."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from ..core.edits import Edits, expect_function
-from ..core.scopes import Scopes, here, own_scopes, scope_value, still_open
-from .context import EMPTY, FEW_LAYERS, FROZEN, current, for_thread, pruned, run_task
+from ..core.scopes import Scopes, here, own_scopes, still_open
 from .discovery import require_per_context_allocator, require_per_context_settings
+from .handover import for_task, for_thread, run_task
+from .store import EMPTY, current
 
 _SETTINGS = "settings-threads"
 
@@ -28,7 +29,7 @@ def apply_for_triton(triton: Any, edits: Edits) -> None:
 
 
 def follow_helpers(edits: Edits) -> None:
-    """Each patch that keeps a fact of some work, or takes a Hold, calls this."""
+    """Each patch that opens a Scope, or takes a Hold, calls this."""
     _wrap_threads(edits)
     _wrap_pools(edits)
 
@@ -42,7 +43,7 @@ def _wrap_threads(edits: Edits) -> None:
     def start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         view = current.get()
         if here.scopes and start.patches and getattr(self, "_ident", True) is None:
-            self._autopatch_works = still_open(here.scopes)
+            self._autopatch_scopes = still_open(here.scopes)
         if view is not EMPTY and _SETTINGS in start.patches and getattr(self, "_ident", True) is None:
             if sys.version_info < (3, 14):
                 self._autopatch_view = for_thread(view)
@@ -53,8 +54,8 @@ def _wrap_threads(edits: Edits) -> None:
 
     @edits.replacing(threading.Thread, "_bootstrap_inner", hot=True)
     def bootstrap(self: Any) -> Any:
-        if "_autopatch_works" in self.__dict__:
-            here.scopes = self.__dict__.pop("_autopatch_works")
+        if "_autopatch_scopes" in self.__dict__:
+            here.scopes = self.__dict__.pop("_autopatch_scopes")
         if "_autopatch_view" in self.__dict__:
             current.set(self.__dict__.pop("_autopatch_view"))
         return stock_bootstrap(self)
@@ -67,11 +68,12 @@ def _wrap_pools(edits: Edits) -> None:
 
     @edits.replacing(ThreadPoolExecutor, "submit", hot=True)
     def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        view, works = current.get(), here.scopes
-        if (view is EMPTY and not works) or not submit.patches or isinstance(self, foreign):
+        view = current.get()
+        scopes = here.scopes
+        if (view is EMPTY and not scopes) or not submit.patches or isinstance(self, foreign):
             return stock(self, fn, *args, **kwargs)
-        if works:
-            args = (still_open(works), fn, *args)
+        if scopes:
+            args = (still_open(scopes), fn, *args)
             fn = _help
         try:
             # submit may start a worker, which must inherit nothing for life.
@@ -79,19 +81,15 @@ def _wrap_pools(edits: Edits) -> None:
             current.set(EMPTY)
             if view is EMPTY or _SETTINGS not in submit.patches:
                 return stock(self, fn, *args, **kwargs)
-            if len(layers := view.visible(view.layers)) > FEW_LAYERS:
-                layers = pruned(layers, held=True)
-            return stock(
-                self, run_task, layers, scope_value(FROZEN, None, works) if works else None, fn, *args, **kwargs
-            )
+            return stock(self, run_task, for_task(view), view.frozen, fn, *args, **kwargs)
         finally:
-            here.scopes = works
+            here.scopes = scopes
             current.set(view)
 
 
-def _help(works: Scopes, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _help(scopes: Scopes, task: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        here.scopes += works
+        here.scopes += scopes
         return task(*args, **kwargs)
     finally:
         here.scopes = own_scopes()

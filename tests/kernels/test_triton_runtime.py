@@ -5,6 +5,7 @@ import contextvars
 import errno
 import gc
 import os
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -81,20 +82,29 @@ def test_a_worker_that_sets_one_allocator_again_and_again_keeps_it():
 
 
 @per_context_allocator
-def test_inductors_allocator_holds_in_its_context_until_a_newer_one_comes():
-    def launch_as_inductor():
+def test_inductors_allocator_holds_in_its_context_until_that_context_sets_another():
+    def set_as_inductor():
         torch._inductor.runtime.triton_heuristics.triton.set_allocator(lambda *request: "inductor")
-        return allocate()
 
     pool = ThreadPoolExecutor(1)
-    use("first")
-    assert (pool.submit(launch_as_inductor).result(), allocate(), launch_as_inductor()) == (
-        "inductor",
-        "first",
-        "inductor",
-    )
-    use("second")
-    assert (pool.submit(allocate).result(), allocate()) == ("second", "second")
+    pool.submit(set_as_inductor).result()
+    use("main")
+    assert (pool.submit(allocate).result(), allocate(), on_thread(allocate)) == ("inductor", "main", "main")
+    set_as_inductor()
+    assert (allocate(), on_thread(allocate)) == ("inductor", "main")
+    assert (use("next"), allocate(), pool.submit(lambda: (use("own"), allocate())[1]).result()) == (None, "next", "own")
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("run", [lambda function: function(), on_thread], ids=["main", "worker"])
+def test_setting_an_allocator_before_each_launch_keeps_no_memory(run):
+    def growth():
+        tracemalloc.start()
+        for _ in range(5000):
+            use("again")
+        return tracemalloc.get_traced_memory()[0]
+
+    assert run(growth) < 5000
 
 
 def launch():

@@ -2,7 +2,6 @@
 
 import _thread
 import asyncio
-import contextlib
 import contextvars
 import gc
 import pickle
@@ -18,8 +17,6 @@ from support import LONG, Pause, Task, on_thread, restart
 from torch._dynamo import config as dynamo
 from torch._inductor import config as inductor
 from torch_support import per_context
-
-from autopatch.settings import context
 
 pytestmark = per_context
 
@@ -292,18 +289,28 @@ def test_an_override_stays_when_it_is_assigned_what_the_main_thread_has_by_now()
     assert worker(limit) == 20
 
 
-@pytest.mark.parametrize("way", ["initializer", "patch", "both"])
-def test_a_chain_of_pool_tasks_holds_no_more_at_its_end_than_at_its_start(way):
-    def step(left):
-        with dynamo.patch(repro_level=left) if way != "initializer" else contextlib.nullcontext():
-            sizes.append(len(context.current.get().layers))
-            pool.submit(step, left - 1) if left else answers.put((limit(), dynamo.verbose))
+@pytest.mark.parametrize("link", ["pool task", "thread"])
+def test_a_chain_of_patches_keeps_only_the_values_that_can_be_read(link):
+    class Value:
+        pass
 
-    sizes, answers = [], queue.Queue()
-    pool = ThreadPoolExecutor(2, initializer=assign if way != "patch" else int, initargs=(8,))
+    def step(left, has_left_its_block):
+        values.add(value := Value())
+        with dynamo.patch(repro_level=value):
+            if left:
+                start(step, left - 1, left_mine := threading.Event())
+            assert has_left_its_block.wait(LONG)
+            if not left:
+                answers.put((dynamo.verbose, len(values)))
+        left and left_mine.set()
+
+    start = ThreadPoolExecutor(2).submit if link == "pool task" else Task
+    values, answers = weakref.WeakSet(), queue.Queue()
+    (first := threading.Event()).set()
     with dynamo.patch(verbose=True):
-        pool.submit(step, 500)
-    assert (answers.get(timeout=LONG), max(sizes) < 16) == ((8, True), True)
+        start(step, 300, first)
+        verbose, alive = answers.get(timeout=LONG)
+    assert (verbose, alive < 100) == (True, True)
 
 
 def test_a_default_container_is_one_object():

@@ -1,0 +1,93 @@
+"""What a new thread, a pool task and a compile each take from the context in which they begin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .store import Block, Frozen, Override, Overrides, View, current, set_view, shared_as_seen, still_in_force
+
+
+def for_thread(view: View) -> View:
+    """Its starter's overrides, each until its block ends."""
+    inherited = view.inherited
+    if view.task is not None:  # the task keeps them beyond their blocks, and so does a thread of the task's
+        inherited = {setting: _until_task_ends(override, view.task) for setting, override in inherited.items()}
+    return View({}, inherited | view.own if inherited else view.own, view.frozen, None)
+
+
+def _until_task_ends(override: Override, task: Block) -> Override:
+    if override.block is None:
+        return override
+    return Override(override.value, override.kind, override.origin, task, below=still_in_force(override))
+
+
+def for_task(view: View) -> Overrides:
+    """Its submitter's overrides, as they are now."""
+    return _inherited_now(view) | view.own if view.inherited else view.own
+
+
+def _inherited_now(view: View) -> Overrides:
+    if view.task is not None:
+        return view.inherited
+    in_force = {setting: still_in_force(override) for setting, override in view.inherited.items()}
+    return {setting: override for setting, override in in_force.items() if override is not None}
+
+
+def run_task(
+    inherited: Overrides, frozen: Frozen | None, task: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """What the task assigns stays with the worker."""
+    worker = current.get()
+    view = View(worker.own, inherited, frozen, Block())
+    try:
+        current.set(view)
+        return task(*args, **kwargs)
+    finally:
+        view.task.has_ended = True  # type: ignore[union-attr]
+        if current.get() is view:
+            current.set(worker)
+        else:
+            set_view(current.get().own, worker.inherited, worker.frozen, worker.task)
+        del task, args, kwargs  # or a stored exception's traceback would keep them alive
+
+
+def run_compile(carried: Overrides, compile_it: Callable[[], Any]) -> Any:
+    """It sees one set of values from start to end. `carried` ranks below the main thread's assignments."""
+    before = current.get()
+    overrides = shared_as_seen(before).copy()
+    for setting, override in carried.items():
+        if setting not in overrides or overrides[setting].kind == "default":
+            overrides[setting] = override
+    frozen = Frozen(overrides)
+    task = Block()
+    try:
+        current.set(View(before.own, _inherited_now(before), frozen, task))
+        return compile_it()
+    finally:
+        frozen.overrides = None
+        task.has_ended = True
+        after = before
+        try:
+            after = current.get()
+        finally:
+            current.set(before)  # first of all, in case of Ctrl-C
+        if after.own is not before.own:
+            _keep_users_changes(before, after)
+
+
+def _keep_users_changes(before: View, after: View) -> None:
+    """What torch wrote during the compile ends with it."""
+    own = after.own.copy()
+    for setting, override in after.own.items():
+        earlier = before.own.get(setting)
+        if override.kind != "torch" or override is earlier or override.block is None:
+            continue
+        if earlier is None or earlier.block is not override.block:
+            override.block.has_ended = True
+            earlier = override.block.replaced[setting]
+        if earlier is None:
+            del own[setting]
+        else:
+            own[setting] = earlier
+    set_view(own, before.inherited, before.frozen, before.task)
