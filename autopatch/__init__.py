@@ -10,9 +10,9 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .lifecycle.registry import PatchStatus
-    from .lifecycle.report import Report
-    from .settings.explain import Explanation
+    from autopatch.lifecycle.registry import PatchStatus
+    from autopatch.patches.config.explain import Explanation
+    from autopatch.reports.process import Report
 
 __version__ = "0.1.0"
 __all__ = ["AutopatchError", "explain", "install", "pin", "report", "status", "uninstall"]
@@ -24,21 +24,21 @@ class AutopatchError(RuntimeError):
 
 def install() -> None:
     """Apply the patches, as the start-up hook does. Safe to call twice, and after torch was imported and configured."""
-    from .lifecycle import switch
+    from autopatch.lifecycle import switch
 
     switch.install()
 
 
 def uninstall() -> None:
     """Undo every patch. The calling thread keeps the settings that it sees. Call it while other threads are idle."""
-    from .lifecycle import switch
+    from autopatch.lifecycle import switch
 
     switch.uninstall()
 
 
 def status() -> list[PatchStatus]:
     """Each patch's `name`, `state` and `reason`."""
-    from .lifecycle import switch
+    from autopatch.lifecycle import switch
 
     return switch.status()
 
@@ -48,8 +48,8 @@ def pin(kernel: object, /, **config: object) -> None:
 
     `kernel` is the kernel, or its name as "module.function", with shell-style wildcards if you like.
     """
-    from .kernels import pinning
-    from .lifecycle import switch
+    from autopatch.lifecycle import switch
+    from autopatch.patches.triton import pinning
 
     if switch.is_enabled():
         caller = sys._getframe(1)
@@ -58,13 +58,13 @@ def pin(kernel: object, /, **config: object) -> None:
 
 def explain(setting: str) -> Explanation:
     """What this thread reads for a setting such as "dynamo.recompile_limit": its `value`, `rule` and `origin`."""
-    from .settings import explain
+    from autopatch.patches.config import explain
 
     return explain.explain(setting)
 
 
 def report() -> Report:
     """Patches, changed settings, compiles, limit hits, tunings and unused pins in this process, ready for JSON."""
-    from .lifecycle import report
+    from autopatch.reports import process
 
-    return report.build(status())
+    return process.build(status())

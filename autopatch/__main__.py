@@ -1,3 +1,3 @@
-from .cli import main
+from autopatch.cli import main
 
 raise SystemExit(main())

@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 
-from . import AutopatchError, __version__
+from autopatch import AutopatchError, __version__
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -35,8 +35,8 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _doctor(*, as_json: bool) -> int:
-    from .diagnostics.doctor import examine
-    from .diagnostics.render import render, wants_colour
+    from autopatch.doctor.examine import examine
+    from autopatch.doctor.render import render, wants_colour
 
     live = sys.stderr.isatty()
 
@@ -53,7 +53,7 @@ def _doctor(*, as_json: bool) -> int:
 
 
 def _report(paths: list[str], *, as_json: bool) -> int:
-    from .diagnostics import job, job_table
+    from autopatch.reports import job, job_table
 
     summary = job.summarise(paths)
     print(json.dumps(summary, indent=2) if as_json else job_table.render(summary))
@@ -61,7 +61,7 @@ def _report(paths: list[str], *, as_json: bool) -> int:
 
 
 def _check_pins(paths: list[str]) -> int:
-    from .choice import pin_file, pin_table
+    from autopatch.pins import pin_file, pin_table
 
     loaded = {path: pin_file.load(path) for path in paths}
     pin_table.PinTable(pin for pins in loaded.values() for pin in pins)

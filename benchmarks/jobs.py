@@ -29,8 +29,8 @@ def starts(contender):
 
 
 def record_pins(contender, count):
-    from autopatch.choice import record
-    from autopatch.choice.pin_file import Pin
+    from autopatch.pins import record
+    from autopatch.pins.pin_file import Pin
 
     config = ("R0_BLOCK", 1024), ("XBLOCK", 1), ("num_stages", 1), ("num_warps", 8)
     with tempfile.TemporaryDirectory() as folder:

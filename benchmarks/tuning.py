@@ -28,8 +28,8 @@ def overhead(contender):
 
 
 def lookup_timer(count):
-    from autopatch.choice.pin_file import Pin
-    from autopatch.choice.pin_table import PinTable
+    from autopatch.pins.pin_file import Pin
+    from autopatch.pins.pin_table import PinTable
 
     table = PinTable(Pin(f"app.kernel{n % 10}", (("B", 1),), (("n", n),)) for n in range(count))
     launch = SimpleNamespace(kernel="app.kernel0", key={"n": 0}, dtypes=(), device="")
@@ -43,7 +43,7 @@ def store_calls(contender, ranks, keys=4):
 
     import torch.distributed
 
-    from autopatch.core import stores
+    from autopatch.pins import stores
 
     class Counted:
         def __getattr__(self, name):

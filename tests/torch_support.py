@@ -11,7 +11,7 @@ import triton
 from support import Task, on_thread, release
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from autopatch.compile import graph_pools
+from autopatch.patches.cudagraphs import pools
 
 TORCH, TRITON = release("torch"), release("triton")
 per_context = pytest.mark.skipif(TORCH < (2, 12), reason="settings are process-wide up to torch 2.11")
@@ -134,9 +134,7 @@ class Tree:
                 output.untyped_storage().copy_(result.untyped_storage())
             return list(outputs)
 
-        outputs = graph_pools.warm_up_or_record(
-            lambda: (self.cold_threads.add(threading.get_ident()), model(inputs))[1]
-        )
+        outputs = pools.warm_up_or_record(lambda: (self.cold_threads.add(threading.get_ident()), model(inputs))[1])
         self.references += [StorageWeakRef(output.untyped_storage()) for output in outputs]
         return replay, list(outputs)
 

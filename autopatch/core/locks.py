@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
-from . import problems
+from . import log
 from .scopes import Scope, here, scope_value, still_open
 
 T = TypeVar("T")
@@ -131,7 +131,7 @@ class Hold(Scope):
                 break
         if deadline:
             _this_thread.overdue |= {identity}
-            problems.warn_once(
+            log.warn_once(
                 f"a {self.activity.name} waited {deadline:g} s for another thread's {holder.activity.name}, "
                 f"and went on without it. {self.activity.advice}",
                 topic=self.activity.advice,

@@ -9,8 +9,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from .. import AutopatchError
-from .problems import did_you_mean
+from autopatch import AutopatchError
+
+from .log import did_you_mean
 
 # The only modules that AUTOPATCH_CONFIG can name, and so the only ones it can cause to be imported.
 CONFIG_MODULES = {

@@ -7,7 +7,8 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from .. import AutopatchError
+from autopatch import AutopatchError
+
 from . import options
 
 

@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from ..core.problems import did_you_mean
-from ..core.versions import allocator_keys
+from autopatch.core.log import did_you_mean
+from autopatch.core.versions import allocator_keys
 
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first that is set wins
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..core import versions
-from ..core.options import Options
+from autopatch.core import versions
+from autopatch.core.options import Options
 
 
 class Step(NamedTuple):
-    function: str  # "module:function" under `autopatch.`; with no function, `apply`
+    function: str  # "module:function" under `autopatch.patches`; with no function, `apply`
     modules: tuple[str, ...]  # it runs once all of these have, and gets the first
 
 
@@ -56,34 +56,34 @@ PATCHES = (
         "own-frames",
         "dynamo never compiles autopatch's own code",
         "trace_rules.SKIP_DIRS",
-        on("core.own_frames", "torch._dynamo.trace_rules"),
+        on("dynamo.own_frames", "torch._dynamo.trace_rules"),
     ),
     Patch(
         "deferred-errors",
         "errors found at import are raised later",
         f"torch._dynamo.optimize, {LAUNCHES}",
-        on("compile.deferred_errors", "torch._dynamo") + on("kernels.tuner:wrap", "triton"),
+        on("dynamo.deferred_errors", "torch._dynamo") + on("triton.autotuner:wrap", "triton"),
     ),
     Patch(
         "settings-store",
         "main-thread settings reach every thread",
         "user_override, install_config_module, ConfigModule.patch, get_hash, _get_dict, _make_closure_patcher",
-        on("settings.config_modules", CONFIG),
+        on("config.config_modules", CONFIG),
         versions.SETTINGS_PER_CONTEXT,
     ),
     Patch(
         "settings-threads",
         "threads and pool tasks inherit settings",
         HELPERS,
-        on("settings.threads:apply_for_torch", CONFIG) + on("settings.threads:apply_for_triton", "triton"),
+        on("config.threads:apply_for_torch", CONFIG) + on("config.threads:apply_for_triton", "triton"),
         "with `settings-store` or `triton-allocator`",
     ),
     Patch(
         "settings-compile",
         "one compile sees one set of values",
         f"{FRAMES}, CatchErrorsWrapper.__init__, __deepcopy__, _compile_fx_inner",
-        on("compile.frames:for_settings", CONVERT_FRAME, CONFIG, "torch._dynamo.config")
-        + on("compile.inductor_entries:for_settings", COMPILE_FX, CONFIG),
+        on("dynamo.frames:for_settings", CONVERT_FRAME, CONFIG, "torch._dynamo.config")
+        + on("inductor.entry_points:for_settings", COMPILE_FX, CONFIG),
         versions.SETTINGS_PER_CONTEXT,
         requires="settings-store",
     ),
@@ -91,16 +91,16 @@ PATCHES = (
         "settings-env",
         "limits come from the environment",
         "env_value_default, install_config_module, ConfigModule.__setattr__",
-        on("settings.environment", CONFIG),
+        on("config.environment", CONFIG),
     ),
     Patch(
         "settings-children",
         "spawned processes inherit assignments",
         "env_value_default, install_config_module, spawn.get_preparation_data, prepare",
-        on("settings.children", CONFIG)
-        + on("settings.children:wrap_start", "multiprocessing.spawn", CONFIG)
-        + on("settings.children:wrap_start", "joblib.externals.loky.backend.spawn", "joblib", CONFIG)
-        + on("settings.children:wrap_start", "loky.backend.spawn", "loky", CONFIG),
+        on("config.children", CONFIG)
+        + on("config.children:wrap_start", "multiprocessing.spawn", CONFIG)
+        + on("config.children:wrap_start", "joblib.externals.loky.backend.spawn", "joblib", CONFIG)
+        + on("config.children:wrap_start", "loky.backend.spawn", "loky", CONFIG),
         requires="settings-env",
     ),
     Patch(
@@ -108,15 +108,15 @@ PATCHES = (
         "a compile keeps others' dtype changes",
         f"{FRAMES}, torch._C._set_default_dtype, _set_default_tensor_type, _set_float32_matmul_precision, "
         f"_set_cublas_allow_tf32, _set_fp32_precision_setter, _set_deterministic_algorithms, {HELPERS}",
-        on("compile.frames:for_global_state", CONVERT_FRAME),
+        on("dynamo.frames:for_global_state", CONVERT_FRAME),
     ),
     Patch(
         "keep-random-streams",
         "a compile does not rewind others' draws",
         "random.setstate, torch.set_rng_state, torch.cuda.set_rng_state, call_random_fn, initialize_lazy_module, "
         f"invoke_and_store_as_constant, pad_mm._should_pad, _should_pad_bench, {FRAMES}, {HELPERS}",
-        on("compile.frames:for_random_streams", CONVERT_FRAME, "torch._dynamo")
-        + on("compile.random_streams:wrap_inductors_draws", "torch._inductor.fx_passes.pad_mm"),
+        on("dynamo.frames:for_random_streams", CONVERT_FRAME, "torch._dynamo")
+        + on("dynamo.random_streams:wrap_inductors_draws", "torch._inductor.fx_passes.pad_mm"),
         "with `AUTOPATCH_ENABLE=keep-random-streams`",
         is_opt_in=True,
     ),
@@ -124,13 +124,13 @@ PATCHES = (
         "compile-once",
         "threads that miss together compile once",
         f"{FRAMES}, compute_cache_size, get_guard_fail_reason, CheckFunctionManager.invalidate, _set_lru_cache",
-        on("compile.frames:for_compile_once", CONVERT_FRAME, "torch._dynamo.guards"),
+        on("dynamo.frames:for_compile_once", CONVERT_FRAME, "torch._dynamo.guards"),
     ),
     Patch(
         "safe-reset",
         "reset() does not crash other threads' calls",
         f"reset_code, _TorchDynamoContext.__init__, {FRAMES}",
-        on("compile.frames:for_resets", "torch._dynamo", CONVERT_FRAME, "torch._dynamo.guards"),
+        on("dynamo.frames:for_resets", "torch._dynamo", CONVERT_FRAME, "torch._dynamo.guards"),
         requires="compile-once",
     ),
     Patch(
@@ -138,34 +138,34 @@ PATCHES = (
         "a worker's set_stance block is its own",
         "set_stance.__enter__, __exit__, _set_stance, _stance, _callback_from_stance, _get_error_on_graph_break, "
         f"_set_error_on_graph_break, _engine_run_backward, {HELPERS}",
-        on("compile.stances", "torch._dynamo.decorators", "torch._dynamo.eval_frame")
-        + on("compile.stances:apply_to_graph_breaks", "torch._dynamo.utils"),
+        on("dynamo.stances", "torch._dynamo.decorators", "torch._dynamo.eval_frame")
+        + on("dynamo.stances:apply_to_graph_breaks", "torch._dynamo.utils"),
     ),
     Patch(
         "limit-report",
         "a recompile limit hit is explained",
         f"exceeds_recompile_limit, {FRAMES}, _compile_fx_inner",
-        on("compile.frames:for_report", CONVERT_FRAME) + on("compile.inductor_entries:for_report", COMPILE_FX),
+        on("dynamo.frames:for_report", CONVERT_FRAME) + on("inductor.entry_points:for_report", COMPILE_FX),
     ),
     Patch(
         "fullgraph-count",
         "threads keep off each other's frame count",
         "set_fullgraph_compiled_frame_count",
-        on("compile.frame_count", "torch._dynamo.eval_frame"),
+        on("compat.fullgraph_count", "torch._dynamo.eval_frame"),
         versions.SHARED_FRAME_COUNT,
     ),
     Patch(
         "dynamic-option",
         "dynamic= holds for the calling thread alone",
         f"ConfigModule._make_closure_patcher, user_override, {HELPERS}",
-        on("settings.closure_patchers:apply_per_call", CONFIG, "torch._dynamo.eval_frame"),
+        on("config.closure_patchers:apply_per_call", CONFIG, "torch._dynamo.eval_frame"),
         versions.SETTINGS_PER_PROCESS,
     ),
     Patch(
         "compile-metrics",
         "a first backward can overlap other compiles",
         f"_METRICS_CONTEXT, {HELPERS}",
-        on("compile.metrics", "torch._dynamo.utils"),
+        on("compat.compile_metrics", "torch._dynamo.utils"),
         versions.SHARED_COMPILE_METRICS,
     ),
     Patch(
@@ -173,41 +173,41 @@ PATCHES = (
         "is_compiling() and its kin are per thread",
         "is_compiling, is_exporting, is_fx_tracing, is_fx_symbolic_tracing, _compile_session_context, Tracer.trace, "
         + HELPERS,
-        on("compile.flags:apply_to_compiler", "torch.compiler") + on("compile.tracer:for_flags", SYMBOLIC_TRACE),
+        on("compat.tracing_flags:apply_to_compiler", "torch.compiler") + on("fx.tracer:for_flags", SYMBOLIC_TRACE),
         versions.SHARED_TRACING_FLAGS,
     ),
     Patch(
         "fx-turns",
         "an FX trace does not disturb other threads",
         f"Tracer.trace, _Patcher.patch_method, {FRAMES}, {HELPERS}",
-        on("compile.tracer:for_lock", SYMBOLIC_TRACE) + on("compile.frames:for_tracing_lock", CONVERT_FRAME),
+        on("fx.tracer:for_lock", SYMBOLIC_TRACE) + on("dynamo.frames:for_tracing_lock", CONVERT_FRAME),
     ),
     Patch(
         "inductor-turns",
         "threads can call inductor directly",
         "compile_fx, _compile_fx_inner, _AutogradBackwardCompiler.get_or_compile",
-        on("compile.inductor_entries:for_turns", COMPILE_FX)
-        + on("compile.inductor_entries:for_backward", "torch._functorch._aot_autograd.runtime_wrappers"),
+        on("inductor.entry_points:for_turns", COMPILE_FX)
+        + on("inductor.entry_points:for_backward", "torch._functorch._aot_autograd.runtime_wrappers"),
         requires="fx-turns",
     ),
     Patch(
         "fx-lazy-code",
         "threads can first call a graph together",
         f"_LazyGraphModule._real_recompile, {HELPERS}",
-        on("compile.lazy_graphs", "torch.fx._lazy_graph_module"),
+        on("fx.lazy_graphs", "torch.fx._lazy_graph_module"),
     ),
     Patch(
         "fake-device-guard",
         "a compile outlives an earlier one's thread",
         "_ensureCUDADeviceGuardSet",
-        on("compile.device_guard", "torch._subclasses.fake_tensor"),
+        on("compat.fake_device_guard", "torch._subclasses.fake_tensor"),
         f"{versions.DEVICE_GUARD_DIES_WITH_THREAD}, CUDA builds",
     ),
     Patch(
         "cudagraph-threads",
         "reduce-overhead works on any thread",
         f"cudagraph_trees.get_obj, {CAPTURES}",
-        on("compile.cudagraphs:for_threads", TREES),
+        on("cudagraphs.cold_steps:for_threads", TREES),
         versions.CUDA_GRAPHS_ON_ONE_THREAD,
     ),
     Patch(
@@ -215,61 +215,61 @@ PATCHES = (
         "each caller of a CUDA graph gets its answer",
         "cudagraphify_impl, reset_cudagraph_trees, GenerationTracker.generation, clear, get_curr_generation, "
         + CAPTURES,
-        on("compile.cudagraphs:for_sharing", TREES),
+        on("cudagraphs.cold_steps:for_sharing", TREES),
     ),
     Patch(
         "capture-turns",
         "a capture and a tuning do not overlap",
         f"torch.cuda.graph.__enter__, __exit__, CachingAutotuner.bench, {CAPTURES}",
-        on("compile.cudagraphs:for_users_captures", "torch.cuda.graphs")
-        + on("compile.cudagraphs:wrap_cold_steps", TREES)
-        + on("kernels.inductor_tuner:for_captures", HEURISTICS),
+        on("cudagraphs.cold_steps:for_users_captures", "torch.cuda.graphs")
+        + on("cudagraphs.cold_steps:wrap_cold_steps", TREES)
+        + on("inductor.autotuner:for_captures", HEURISTICS),
     ),
     Patch(
         "inductor-autotune-lock",
         "inductor's autotuner is safe from threads",
         TUNING_STEPS,
-        on("kernels.inductor_tuner", HEURISTICS),
+        on("inductor.autotuner", HEURISTICS),
     ),
     Patch(
         "late-compile",
         "threads can compile after main has returned",
         "async_compile.ThreadPoolExecutor, select_algorithm.ThreadPoolExecutor, AsyncCompile.use_process_pool",
-        on("compile.late:import_pools_in_time", "torch")
-        + on("compile.late:apply_to_async_compile", "torch._inductor.async_compile")
-        + on("compile.late:apply_to_select_algorithm", "torch._inductor.select_algorithm"),
+        on("inductor.late_compile:import_pools_in_time", "torch")
+        + on("inductor.late_compile:apply_to_async_compile", "torch._inductor.async_compile")
+        + on("inductor.late_compile:apply_to_select_algorithm", "torch._inductor.select_algorithm"),
     ),
     Patch(
         "autotune-choice",
         "pins, recording and agreement between ranks",
         LAUNCHES,
-        on("kernels.tuner:for_choice", "triton"),
+        on("triton.autotuner:for_choice", "triton"),
     ),
     Patch(
         "autotune-lock",
         "Triton's autotuner is safe from threads",
         f"{LAUNCHES}, nargs, restore_copies, best_config, bench_time, serialized, triton.testing.do_bench, {HELPERS}",
-        on("kernels.tuner:for_lock", "triton"),
+        on("triton.autotuner:for_lock", "triton"),
     ),
     Patch(
         "autotune-fast-path",
         "a warm launch does less work than stock",
         LAUNCHES,
-        on("kernels.tuner:for_fast_path", "triton"),
+        on("triton.autotuner:for_fast_path", "triton"),
         requires="autotune-lock",
     ),
     Patch(
         "parallel-compile",
         "a cold kernel's configs compile in parallel",
         f"{LAUNCHES}, JITFunction.compile",
-        on("kernels.tuner:for_parallel_compile", "triton"),
+        on("triton.autotuner:for_parallel_compile", "triton"),
     ),
     Patch(
         "inductor-pins",
         "pins with no key hold under torch.compile",
         "TritonHOPifier.call_triton_kernel, FxGraphHashDetails.__init__",
-        on("kernels.inductor_pins", "torch._higher_order_ops.triton_kernel_wrap")
-        + on("kernels.inductor_graphs:separate_keys", CODECACHE),
+        on("inductor.user_kernels", "torch._higher_order_ops.triton_kernel_wrap")
+        + on("inductor.cached_graphs:separate_keys", CODECACHE),
     ),
     Patch(
         "inductor-choice",
@@ -278,40 +278,40 @@ PATCHES = (
         "Scheduler.speedup_by_fusion, get_cached_should_pad, is_padded_faster, MultiKernelCall.load_cache, "
         "benchmark_sub_kernels, FxGraphHashDetails.__init__, CompiledFxGraph.__init__, "
         "GuardedCache.iterate_over_candidates, may_ban_benchmarking",
-        on("kernels.inductor_tuner:for_choice", HEURISTICS)
-        + on("kernels.inductor_timings:for_templates", CODECACHE)
-        + on("kernels.inductor_timings:for_fusions", "torch._inductor.codegen.triton")
-        + on("kernels.inductor_timings:for_fusion_order", "torch._inductor.scheduler")
-        + on("kernels.inductor_timings:for_padding", "torch._inductor.fx_passes.pad_mm")
-        + on("kernels.inductor_timings:for_multi_kernels", "torch._inductor.codegen.multi_kernel")
-        + on("kernels.inductor_graphs:check_cached", CODECACHE, "torch._inductor.output_code")
-        + on("kernels.inductor_graphs:warn_of_timings", "torch._inductor.runtime.benchmarking"),
+        on("inductor.autotuner:for_choice", HEURISTICS)
+        + on("inductor.timings:for_templates", CODECACHE)
+        + on("inductor.timings:for_fusions", "torch._inductor.codegen.triton")
+        + on("inductor.timings:for_fusion_order", "torch._inductor.scheduler")
+        + on("inductor.timings:for_padding", "torch._inductor.fx_passes.pad_mm")
+        + on("inductor.timings:for_multi_kernels", "torch._inductor.codegen.multi_kernel")
+        + on("inductor.cached_graphs:check_cached", CODECACHE, "torch._inductor.output_code")
+        + on("inductor.cached_graphs:warn_of_timings", "torch._inductor.runtime.benchmarking"),
         "with inductor pins, `AUTOPATCH_RECORD`, `AUTOPATCH_UNPINNED` or `spmd`",
     ),
     Patch(
         "triton-allocator",
         "set_allocator reaches other threads",
         "set_allocator, NullAllocator.__call__, triton_heuristics.triton",
-        on("kernels.allocator", "triton") + on("kernels.allocator:apply_to_inductor", HEURISTICS, "triton"),
+        on("triton.allocator", "triton") + on("triton.allocator:apply_to_inductor", HEURISTICS, "triton"),
         versions.ALLOCATOR_PER_CONTEXT,
     ),
     Patch(
         "triton-kernel-load",
         "no thread sees a half-loaded kernel",
         f"CompiledKernel._init_handles, {HELPERS}",
-        on("kernels.loading", "triton"),
+        on("triton.kernel_load", "triton"),
     ),
     Patch(
         "triton-cache-io",
         "passing cache folder errors are retried",
         f"cache.os, FileCacheManager.put, get_file, get_group, __init__, CompiledKernel.__init__, {LAUNCHES}",
-        on("kernels.cache_io", "triton") + on("kernels.tuner:wrap", "triton"),
+        on("triton.cache_io", "triton") + on("triton.autotuner:wrap", "triton"),
     ),
     Patch(
         "rank-store",
         "rank 0 serves a tcp:// store",
         "",
-        on("kernels.rank_store", "torch.distributed"),
+        on("distributed.rank_store", "torch.distributed"),
         "with `AUTOPATCH_RANKS=spmd`",
     ),
     Patch(
@@ -319,9 +319,9 @@ PATCHES = (
         "each rank has its own cache folders",
         "TRITON_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR, cache_dir, get_triton_dir, FileCacheManager.__init__, "
         "_update_default_pg",
-        on("kernels.rank_caches:apply_to_distributed", "torch.distributed")
-        + on("kernels.rank_caches:apply_to_inductor", "torch._inductor.runtime.cache_dir_utils")
-        + on("kernels.cache_io:for_rank_caches", "triton"),
+        on("distributed.rank_caches:apply_to_distributed", "torch.distributed")
+        + on("distributed.rank_caches:apply_to_inductor", "torch._inductor.runtime.cache_dir_utils")
+        + on("triton.cache_io:for_rank_caches", "triton"),
         "with `AUTOPATCH_RANKS=mpmd`",
     ),
 )

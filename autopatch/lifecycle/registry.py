@@ -7,10 +7,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Literal, NamedTuple
 
-from ..core import edits, journal, problems, versions
-from ..core.edits import Declined, Edits, NotNeeded, Untested
-from ..core.locks import Lock
-from ..core.options import Options
+from autopatch.core import edits, events, log, versions
+from autopatch.core.edits import Declined, Edits, NotNeeded, Untested
+from autopatch.core.locks import Lock
+from autopatch.core.options import Options
+
 from .catalog import PATCHES, Patch, Step
 
 State = Literal["applied", "not needed", "waiting", "disabled", "declined", "bypassed"]
@@ -38,7 +39,7 @@ class _Progress:
         self.edits.undo()
         self.awaited, self.state, self.reason = [], state, reason
         if state == "declined":
-            journal.declined[self.patch.name] = reason
+            events.declined[self.patch.name] = reason
 
     def status(self) -> PatchStatus:
         if how := edits.bypassed.get(self.patch.name):
@@ -66,7 +67,7 @@ def stop() -> None:
             progress.awaited = []
             progress.edits.undo()
         _progress.clear()
-        journal.declined.clear()
+        events.declined.clear()
 
 
 def statuses() -> list[PatchStatus]:
@@ -99,7 +100,9 @@ def _attempt(progress: _Progress, step: Step, library: str) -> None:
     try:
         if versions.is_too_old(library):
             versions.TESTED[library].or_untested()
-        apply = getattr(import_module(f"autopatch.{module}"), function or "apply")  # outside the lock, as it may wait
+        apply = getattr(
+            import_module(f"autopatch.patches.{module}"), function or "apply"
+        )  # outside the lock, as it may wait
         with _lock:
             if step in progress.awaited:
                 try:
@@ -116,4 +119,4 @@ def _attempt(progress: _Progress, step: Step, library: str) -> None:
                 return
             progress.stop("declined", reason)
         if not isinstance(error, Untested):
-            problems.suspect_later(f"patch {name} declined: {reason}. To accept that, set AUTOPATCH_DISABLE={name}")
+            log.suspect_later(f"patch {name} declined: {reason}. To accept that, set AUTOPATCH_DISABLE={name}")

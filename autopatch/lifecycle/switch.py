@@ -6,8 +6,9 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from ..core import options, problems, ranks
-from ..core.locks import Lock
+from autopatch.core import log, options, ranks
+from autopatch.core.locks import Lock
+
 from . import allocator_conf, registry
 from .catalog import NAMES, PATCHES
 from .registry import PatchStatus
@@ -25,15 +26,15 @@ def install() -> None:
             return
         options.current = chosen = options.parse(NAMES)
         if chosen.enabled:
-            problems.reset(be_strict=chosen.strict)
+            log.reset(be_strict=chosen.strict)
             _check_environment(chosen)
             registry.start(chosen)
             _watch_imports()
             _installed = True
             if chosen.report:
-                from . import reporting
+                from autopatch.reports import writer
 
-                reporting.arrange()
+                writer.arrange()
         _disarm_hook()
     registry.advance()
 
@@ -68,12 +69,12 @@ def status() -> list[PatchStatus]:
 
 def _check_environment(chosen: options.Options) -> None:
     for message in options.unknown_variables() + allocator_conf.at_import():
-        problems.suspect(message)
+        log.suspect(message)
     ranks.check(chosen)
-    if chosen.pins or chosen.record or "autopatch.choice.pins" in sys.modules:
-        from ..choice import pins
+    if chosen.pins or chosen.record or "autopatch.pins.in_force" in sys.modules:
+        from autopatch.pins import in_force
 
-        pins.load(chosen)
+        in_force.load(chosen)
 
 
 def _watch_imports() -> None:

@@ -1,1 +1,1 @@
-"""Where a setting goes. The rules are in docs/settings.md."""
+"""Where a value goes. Knows nothing of torch."""

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Literal
 
-from ..core import options
-from ..core.locks import after_fork
+from autopatch.core import options
+from autopatch.core.locks import after_fork
 
 # "default" is a shared value that was changed back. "function" is a limit that came with a compiled function.
 Kind = Literal["assigned", "patch", "torch", "function", "default"]

@@ -1,1 +1,0 @@
-"""Which config runs: pins, recording and agreement between ranks. Plain data in and out; see `decide`."""

@@ -1,1 +1,0 @@
-"""One file for each hazard of concurrent compiles."""

@@ -1,0 +1,61 @@
+"""How autopatch speaks up: warn once, raise now, or raise at the next safe moment."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable, Iterable
+
+from autopatch import AutopatchError
+
+logger = logging.getLogger("autopatch")
+strict = False
+
+_MOST_REMEMBERED = 10_000
+_said: dict[Hashable, object] = {}
+_deferred: list[str] = []
+
+
+def reset(*, be_strict: bool) -> None:
+    global strict
+    strict = be_strict
+    _said.clear()
+    _deferred.clear()
+
+
+def warn_once(message: str, topic: Hashable = None) -> None:
+    """Log one warning per topic; the default topic is the message."""
+    mine = object()
+    if len(_said) < _MOST_REMEMBERED and _said.setdefault(topic or message, mine) is mine:
+        logger.warning("autopatch: %s", message)
+
+
+def suspect(message: str, topic: Hashable = None) -> None:
+    """A warning, or an error under AUTOPATCH_STRICT."""
+    if strict:
+        raise AutopatchError(message)
+    warn_once(message, topic)
+
+
+def defer(message: str) -> None:
+    """An error found during an import, where raising would leave torch half-loaded for good."""
+    if message not in _deferred:
+        _deferred.append(message)
+        logger.error("autopatch: %s", message)
+
+
+def suspect_later(message: str) -> None:
+    """`suspect`, for use during an import."""
+    (defer if strict else warn_once)(message)
+
+
+def raise_deferred() -> None:
+    if _deferred:
+        raise AutopatchError("\n".join(_deferred))
+
+
+def did_you_mean(word: str, valid: Iterable[str]) -> str:
+    """A sentence that names the nearest valid word, or nothing."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(word, list(valid), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,1 +1,0 @@
-"""The doctor. It examines other interpreters, and changes nothing."""

@@ -1,0 +1,86 @@
+"""Runs in a new interpreter, with the user's variables: what is loaded, patched and wrong there?"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from autopatch import AutopatchError, __version__, status
+from autopatch.core import versions
+from autopatch.lifecycle import allocator_conf
+from autopatch.lifecycle.catalog import PATCHES
+
+
+def main() -> None:
+    facts: dict[str, Any] = {
+        "versions": {"autopatch": __version__, "python": platform.python_version()},
+        "patches": [],
+        "errors": [],
+        "warnings": [],
+    }
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            kind = "errors" if record.levelno >= logging.ERROR else "warnings"
+            facts[kind].append(record.getMessage().removeprefix("autopatch: "))
+
+    logging.getLogger("autopatch").addHandler(Collector())
+    try:
+        _load(facts)
+    except AutopatchError as error:
+        facts["errors"] += str(error).splitlines()
+    except ImportError as error:
+        facts["errors"].append(f"torch cannot be imported by {sys.executable}: {error}. Install torch there.")
+    facts["patches"] = [patch._asdict() for patch in status()]
+    if aside := [patch for patch in status() if patch.reason.startswith("not tested")]:
+        names = ", ".join(patch.name for patch in aside)
+        facts["warnings"].append(f"These patches stand aside, {aside[0].reason}: {names}.")
+    facts["errors"] = list(dict.fromkeys(facts["errors"]))
+    facts["warnings"] = [warning for warning in facts["warnings"] if warning not in facts["errors"]]
+    print(json.dumps(facts))
+
+
+def _load(facts: dict[str, Any]) -> None:
+    import torch
+
+    facts["versions"]["torch"] = str(torch.__version__)
+    facts["errors"] += _allocator_errors(torch)
+    for name in ("torch._dynamo", "wrapt", *(step.modules[0] for patch in PATCHES for step in patch.steps)):
+        with suppress(ImportError):
+            import_module(name)
+    for name in ("triton", "wrapt"):
+        facts["versions"][name] = getattr(sys.modules.get(name), "__version__", None)
+    if sys.modules.get("autopatch.patches.config.environment"):
+        sys.modules["autopatch.patches.config.environment"].check_before_compile()
+
+
+def _allocator_errors(torch: Any) -> list[str]:
+    keys = versions.allocator_keys(torch.__version__) or _keys_in_this_build(Path(torch.__file__).parent)
+    errors = allocator_conf.findings(os.environ, keys)
+    # This also applies the settings, which is why only this throw-away process calls it.
+    apply_settings = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    for variable in allocator_conf.VARIABLES:
+        if not errors and apply_settings and os.environ.get(variable):
+            try:
+                apply_settings(os.environ[variable])
+            except (RuntimeError, ValueError, IndexError) as error:
+                errors.append(f"{variable}: torch says: {str(error).splitlines()[0]}")
+    return errors
+
+
+def _keys_in_this_build(folder: Path) -> set[str]:
+    """For a release that we do not know. Its headers list the device's keys, and its c10 library the common ones."""
+    keys = versions.allocator_keys(versions.TESTED["torch"].first) or set()
+    for header in folder.glob("include/c10/*/*AllocatorConfig.h"):
+        keys.update(re.findall(r'"([a-z][a-z0-9_]+)"', header.read_text(encoding="utf-8")))
+    for library in folder.glob("lib/*c10.*"):
+        keys.update(word.decode() for word in re.findall(rb"(?<=\0)[a-z]+(?:_[a-z0-9]+)+(?=\0)", library.read_bytes()))
+    return keys

@@ -1,1 +1,0 @@
-"""Patches for the tuners of Triton and inductor, and for their caches."""

@@ -1,0 +1,45 @@
+"""Patch `fake-device-guard`: a compile does not crash because the thread of an earlier one has ended.
+
+With no GPU in sight, a CUDA build of torch 2.10 or 2.11 gives the whole process a stand-in device guard. It belongs
+to the first thread that compiles, and is freed with it. So a thread that never ends makes it in a worker's place.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from _queue import SimpleQueue  # gevent replaces queue.SimpleQueue
+from contextlib import suppress
+from functools import partial
+from queue import Empty
+from typing import Any
+
+from autopatch.core import locks, versions
+from autopatch.core.edits import Edits, NotNeeded, expect_function
+from autopatch.core.native_threads import start_native_thread
+
+
+def apply(_: Any, edits: Edits) -> None:
+    torch = sys.modules["torch"]
+    if not versions.DEVICE_GUARD_DIES_WITH_THREAD.holds() or not torch.backends.cuda.is_built():
+        raise NotNeeded("no thread owns a device guard in this torch")
+    ensure_guard = expect_function(torch._C, "_ensureCUDADeviceGuardSet")
+    has_lasting_owner = False
+
+    def own_guard(made: SimpleQueue[None]) -> None:
+        try:
+            ensure_guard()
+        finally:
+            made.put(None)
+        SimpleQueue().get()  # sleep for good
+
+    @edits.replacing(torch._C, "_ensureCUDADeviceGuardSet")
+    def ensure_lasting_guard() -> None:
+        nonlocal has_lasting_owner
+        if not has_lasting_owner and threading.current_thread() is not threading.main_thread():
+            made = SimpleQueue[None]()
+            with suppress(RuntimeError, Empty):  # no new thread can start: go on as stock does
+                start_native_thread(partial(own_guard, made))
+                made.get(timeout=locks.SHORT_WAIT)
+        ensure_guard()
+        has_lasting_owner = True

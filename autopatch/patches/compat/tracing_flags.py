@@ -1,0 +1,116 @@
+"""Patch `tracing-flags`: "am I compiling, exporting or FX-tracing?" is answered for the thread that asks.
+
+One patch for all of them: on torch 2.13 the leaking compile flag is what hides the leaking FX flag.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from autopatch.core import unsafe
+from autopatch.core.edits import Declined, Edits, NotNeeded, expect, expect_function
+from autopatch.core.scopes import Scope, assign_scope_value, scope_value
+from autopatch.patches.config.threads import follow_helpers
+from autopatch.patches.fx import traces
+
+# The scopes in the process that have set a flag. Each warm call reads flags several times, and mostly this is empty.
+_autopatch_scopes: set[Scope] = set()
+
+
+def _autopatch_read(flag: str) -> bool:
+    traces.join_by_dispatch_mode()
+    return bool(scope_value(flag, False))
+
+
+# torch's readers get the code of these, which so run with torch's globals.
+torch: Any
+is_fx_tracing_warning: Any
+
+
+def is_compiling() -> bool:
+    if torch.jit.is_scripting():  # noqa: F821
+        return False
+    else:  # TorchScript compiles this function, and skips only an explicit else
+        return _autopatch_read("_is_compiling_flag") if _autopatch_scopes else False
+
+
+def is_exporting() -> bool:
+    return _autopatch_read("_is_exporting_flag") if _autopatch_scopes else False
+
+
+def is_fx_tracing() -> bool:
+    if "is_fx_tracing_warning" in globals():
+        is_fx_tracing_warning()  # noqa: F821
+    return _autopatch_read("_is_fx_tracing_flag") if _autopatch_scopes else False
+
+
+def is_fx_symbolic_tracing() -> bool:
+    if _autopatch_scopes:
+        return _autopatch_read("_is_fx_tracing_flag") and not torch.compiler.is_compiling()  # noqa: F821
+    return False
+
+
+def run_with_flag(flag: str, function: Callable[[], Any]) -> Any:
+    """For the places where torch sets a flag with a `global` statement, which nothing can intercept."""
+    scope = Scope({flag: True})
+    try:
+        _autopatch_scopes.add(scope)
+        return scope.run(function)
+    finally:
+        _autopatch_scopes.discard(scope)
+
+
+def _assign(flag: str, _: Any, value: bool) -> None:
+    """torch and other libraries also assign the flags from outside, and later assign the old value."""
+    assign_scope_value(flag, value, _autopatch_read(flag), _autopatch_scopes)
+
+
+def apply_to_compiler(compiler: Any, edits: Edits) -> None:
+    _take_over(compiler, edits, _is_compiling_flag=is_compiling, _is_exporting_flag=is_exporting)
+    if hasattr(compiler, "_compile_session_context"):  # from torch 2.13
+        session = expect_function(compiler, "_compile_session_context")
+
+        @edits.replacing(compiler, "_compile_session_context")
+        @contextmanager
+        def session_of_this_thread() -> Iterator[None]:
+            scope = Scope({"_is_compiling_flag": True})
+            try:
+                _autopatch_scopes.add(scope)
+                scope.open()
+                with session():
+                    yield
+            finally:
+                scope.close()
+                _autopatch_scopes.discard(scope)
+
+
+def apply_to_fx(symbolic_trace: Any, edits: Edits) -> None:
+    _take_over(symbolic_trace, edits, _is_fx_tracing_flag=is_fx_tracing)
+    if hasattr(symbolic_trace, "is_fx_symbolic_tracing"):
+        _give_code(symbolic_trace, "_is_fx_tracing_flag", is_fx_symbolic_tracing, edits)
+
+
+def _take_over(module: Any, edits: Edits, **readers: Any) -> None:
+    expect(module, *(reader.__name__ for reader in readers.values()))
+    if not readers.keys() <= vars(module).keys():
+        raise NotNeeded("these flags are per thread in this torch")
+    follow_helpers(edits)
+    edits.set(module, "_autopatch_scopes", _autopatch_scopes)
+    edits.set(module, "_autopatch_read", _autopatch_read)
+    edits.on_undo(lambda: vars(module).update({flag: _autopatch_read(flag) for flag in readers}))
+    members: dict[str, Any] = {"__reduce__": lambda self: (import_module, (self.__name__,))}  # for cloudpickle
+    for flag, reader in readers.items():
+        _give_code(module, flag, reader, edits)
+        members[flag] = property(partial(lambda flag, _: _autopatch_read(flag), flag), partial(_assign, flag))
+    unsafe.add_properties(module, edits, **members)
+
+
+def _give_code(module: Any, flag: str, reader: Any, edits: Edits) -> None:
+    stock = expect_function(module, reader.__name__)
+    if stock.__globals__ is not vars(module) or flag not in stock.__code__.co_names:
+        raise Declined(f"{module.__name__}.{reader.__name__} does not read {flag}")
+    unsafe.swap_code(stock, reader, edits)

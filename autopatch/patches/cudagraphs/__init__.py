@@ -1,0 +1,1 @@
+"""CUDA graphs: torch._inductor.cudagraph_trees and torch.cuda.graph."""

@@ -1,0 +1,1 @@
+"""torch.distributed: what AUTOPATCH_RANKS changes."""

@@ -1,0 +1,95 @@
+"""Patch `rank-caches` (AUTOPATCH_RANKS=mpmd): each rank has its own level in Triton's and inductor's cache folders.
+
+The rank may become known, and the variables may be set, at any time. So the level is put right before each use.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import Any
+
+from autopatch.core import options, ranks
+from autopatch.core.edits import Edits, NotNeeded, expect_function
+
+TRITON, INDUCTOR = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
+_LEVEL = re.compile(r"[/\\]autopatch-rank-\d+(?=[/\\]|$)")
+
+
+def _with_level(folder: str) -> str:
+    if (rank := ranks.own_or_parents_rank()) is None:
+        return folder
+    os.environ[ranks.HANDED_DOWN] = f"{rank},{ranks.launcher_rank()}"
+    # An inherited level is this rank's own or its launcher's: replace it, never nest it.
+    folder, found = _LEVEL.subn(lambda level: f"{level[0][0]}autopatch-rank-{rank}", folder)
+    return folder if found else os.path.join(folder, f"autopatch-rank-{rank}")
+
+
+def _place_variables() -> None:
+    """An unset TRITON_CACHE_DIR stays unset: inductor then keeps its Triton kernels in its own folder."""
+    for variable in (TRITON, INDUCTOR):
+        if folder := os.environ.get(variable):
+            os.environ[variable] = _with_level(folder)
+
+
+def _begin(edits: Edits) -> None:
+    if options.current.rank_mode != "mpmd":
+        raise NotNeeded("AUTOPATCH_RANKS is not mpmd")
+    edits.on_undo(_remove_levels)
+    _place_variables()
+
+
+def _remove_levels() -> None:
+    os.environ.pop(ranks.HANDED_DOWN, None)
+    for variable in (TRITON, INDUCTOR):
+        if variable in os.environ:
+            os.environ[variable] = _LEVEL.sub("", os.environ[variable])
+
+
+def apply_to_distributed(distributed: Any, edits: Edits) -> None:
+    _begin(edits)
+    if distributed.is_available():
+        # The moment a rank without launcher's variables learns who it is, before it starts any child.
+        c10d = distributed.distributed_c10d
+        set_default = expect_function(c10d, "_update_default_pg")
+
+        @edits.replacing(c10d, "_update_default_pg")
+        def set_default_and_place(group: Any) -> None:
+            set_default(group)
+            if group is not None:
+                os.environ[ranks.HANDED_DOWN] = f"{ranks.rank()},{ranks.launcher_rank()}"
+                _place_variables()
+
+
+def apply_to_inductor(cache_dir_utils: Any, edits: Edits) -> None:
+    _begin(edits)
+    default = expect_function(cache_dir_utils, "default_cache_dir")
+    stock = expect_function(cache_dir_utils, "cache_dir")
+
+    def place() -> None:
+        os.environ[INDUCTOR] = os.environ.get(INDUCTOR) or default()
+        _place_variables()
+
+    @edits.replacing(cache_dir_utils, "cache_dir")
+    def cache_dir(*args: Any, **kwargs: Any) -> Any:
+        place()
+        return stock(*args, **kwargs)
+
+    place()  # for modules that took `cache_dir` before install()
+
+
+def apply_to_triton(triton: Any, edits: Edits) -> None:
+    _begin(edits)
+    stock = expect_function(type(triton.knobs.cache), "get_triton_dir", "self", "dirname")
+
+    @edits.replacing(type(triton.knobs.cache), "get_triton_dir")
+    def default_folder(self: Any, dirname: str) -> Any:
+        return _with_level(stock(self, dirname)) if dirname == "cache" else stock(self, dirname)
+
+
+def before_triton_opens() -> None:
+    ranks.require_rank_for_mpmd()
+    _place_variables()
+    if "dir" in vars(knobs := sys.modules["triton"].knobs.cache):  # assigned in code, which outranks the variable
+        knobs.dir = _with_level(knobs.dir)

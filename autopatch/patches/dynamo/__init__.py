@@ -1,0 +1,1 @@
+"""torch._dynamo: concurrent compiles, resets and stances."""

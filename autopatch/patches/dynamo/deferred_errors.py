@@ -1,0 +1,23 @@
+"""Patch `deferred-errors`: raises at `torch.compile` what could only be logged during an import. A tuning does too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from autopatch.core import log, ranks
+from autopatch.core.edits import Edits, expect_function
+from autopatch.patches.config import environment
+
+
+def apply(dynamo: Any, edits: Edits) -> None:
+    optimize = expect_function(dynamo, "optimize")  # torch.compile itself is known to dynamo by identity
+
+    @edits.replacing(dynamo, "optimize")
+    def checked_optimize(*args: Any, **kwargs: Any) -> Any:
+        environment.check_before_compile()
+        ranks.require_rank_for_mpmd()
+        log.raise_deferred()
+        return optimize(*args, **kwargs)
+
+    # Pickle finds a function by its module and name, and eval_frame still holds the original.
+    checked_optimize.__module__ = dynamo.__name__

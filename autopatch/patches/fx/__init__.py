@@ -1,0 +1,1 @@
+"""torch.fx: traces beside other threads."""

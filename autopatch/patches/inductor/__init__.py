@@ -1,0 +1,1 @@
+"""torch._inductor: direct calls, its autotuner, and the choices that it makes by timing."""

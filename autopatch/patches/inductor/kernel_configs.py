@@ -1,0 +1,155 @@
+"""Patch `inductor-choice`: the config of each kernel in a graph is decided once, at the kernel's first launch.
+
+Inductor's `run` stays as it is. It calls `autotune_to_one_config` for a kernel with several launchers, so a kernel
+that is yet to be decided is left with at least two.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.scopes import scope_value
+from autopatch.patches.triton import describe
+from autopatch.pins.launch import Items
+
+from . import choices
+from .choices import GRID, TIMING
+
+_MODULE = "torch._inductor.runtime.triton_heuristics"
+_NEVER_REFINED = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
+_decided: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # each tuner's launcher
+
+
+def keep_grids(heuristics: Any, edits: Edits) -> None:
+    """Also in inductor's compile workers: the grid comes back with the kernel, and is cached with it."""
+    expect(heuristics, "config_to_dict", "config_from_dict", "check_max_block")
+    expect(heuristics.CachingAutotuner, "_precompile_config", "reset_to_zero_args", "coordinate_descent_tuning")
+    stock = expect_function(heuristics, "check_autotune_cache", "configs", "filename", "inductor_meta")
+
+    @edits.replacing(heuristics, "check_autotune_cache")
+    def check(configs: Any, filename: Any, inductor_meta: Any, *args: Any, **kwargs: Any) -> Any:
+        inductor_meta.setdefault(GRID, list(map(heuristics.config_to_dict, configs)))
+        return stock(configs, filename, inductor_meta, *args, **kwargs)
+
+
+def precompile(step: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> None:
+    step(tuner, *args, **kwargs)
+    if tuner in _decided:  # another graph has the same kernel
+        _keep(tuner, _decided[tuner])
+    elif len(tuner.launchers) == 1 and _is_open(tuner):
+        tuner.launchers = tuner.launchers * 2
+
+
+def autotune_to_one_config(step: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> None:
+    grid = _grid(tuner)
+    # Other threads launch whatever lone launcher they find, so none may be seen before the decision.
+    trial = object.__new__(type(tuner))
+    vars(trial).update(vars(tuner), launchers=list(dict.fromkeys(tuner.launchers)))
+    built: dict[Items, Any] = {}
+
+    def fits(config: Items) -> bool:
+        if config not in built:
+            built[config] = _launcher(trial, config, grid)
+        return built[config] is not None
+
+    def tune() -> Items:
+        if len(trial.launchers) > 1:
+            step(trial, *args, **kwargs)
+        for wanted, done, refine in (
+            ("combo_tuning_groups", "found_by_combo_autotune", "_combo_sequential_autotune"),
+            ("coordinate_descent_tuning", "found_by_coordesc", "coordinate_descent_tuning"),
+        ):
+            if trial.inductor_meta.get(wanted) and not getattr(trial.launchers[0].config, done, False):
+                trial.launchers = [getattr(trial, refine)(trial.launchers[0], *args, **kwargs)]
+        return own()
+
+    def own() -> Items:
+        built[config := values_of(trial.launchers[0].config)] = trial.launchers[0]
+        return config
+
+    def first() -> Items:
+        return next(filter(fits, [*_torchs_pick(trial, grid), *grid]), None) or own()
+
+    winner = choices.decided(choices.about_kernel(tuner), fits, tune, first, bakes=False)
+    trial.reset_to_zero_args(*args, **kwargs)  # as a timing ends. A first launch must not depend on who timed
+    built[winner].config.found_by_coordesc = built[winner].config.found_by_combo_autotune = True
+    _keep(trial, built[winner])
+    if not scope_value(TIMING):
+        _decided[tuner] = built[winner]
+    vars(tuner).update(vars(trial))
+
+
+def is_refined(tuner: Any) -> bool:
+    meta = tuner.inductor_meta
+    wanted = meta.get("coordinate_descent_tuning") or meta.get("combo_tuning_groups")
+    return bool(wanted) and getattr(tuner.heuristic_type, "name", None) not in _NEVER_REFINED
+
+
+def _is_open(tuner: Any) -> bool:
+    """Whether timing, now or in the run that filled the cache, has a say."""
+    return _grid(tuner) != [values_of(tuner.launchers[0].config)] or is_from_cache(tuner) or is_refined(tuner)
+
+
+def is_from_cache(tuner: Any) -> bool:
+    return (tuner.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
+
+
+def _grid(tuner: Any) -> list[Items]:
+    meta, to_dict = tuner.inductor_meta, sys.modules[_MODULE].config_to_dict
+    if GRID not in meta:  # it was built where autopatch is not loaded
+        source = tuner._reload_kernel().inductor_meta if getattr(tuner, "_reload_kernel", None) else {}
+        meta[GRID] = source.get(GRID) or [to_dict(launcher.config) for launcher in tuner.launchers]
+    unused = {"XBLOCK"} - set(tuner.fn.arg_names)  # inductor drops it after it has asked the cache
+    return [describe.items({name: config[name] for name in config.keys() - unused}) for config in meta[GRID]]
+
+
+def values_of(config: Any) -> Items:
+    return describe.items(sys.modules[_MODULE].config_to_dict(config))
+
+
+def _torchs_pick(tuner: Any, grid: list[Items]) -> list[Items]:
+    """Of a reduction's configs, the one that torch's deterministic mode takes. The grid's first may be far slower."""
+    heuristics = sys.modules[_MODULE]
+    pick = getattr(heuristics, "filter_reduction_configs_for_determinism", None)  # from torch 2.10
+    if pick is None or "REDUCTION" not in tuner.heuristic_type.name or not all("XBLOCK" in dict(c) for c in grid):
+        return []
+    return list(map(values_of, pick({"deterministic": True}, [heuristics.config_from_dict(dict(c)) for c in grid])))
+
+
+def _launcher(tuner: Any, config: Items, grid: list[Items]) -> Any:
+    """None if the kernel cannot run with this config."""
+    heuristics = sys.modules[_MODULE]
+    for launcher in tuner.launchers:
+        if values_of(launcher.config) == config:
+            return launcher
+    if config in grid:
+        values = {name: tuner.inductor_meta[GRID][grid.index(config)][name] for name, _ in config}
+    elif tuner.custom_kernel or _shape(config) != _shape(grid[0]):
+        return None
+    else:  # coordinate descent and the scaling of blocks leave the grid
+        values = dict(config)
+    if tuner.fn.fn is None:  # a worker compiled it
+        tuner.fn = tuner._reload_kernel().fn
+    try:
+        if config not in grid:
+            # The code leaves out masks that no block up to this size needs.
+            heuristics.check_max_block({name: value for name, value in config if name.endswith("BLOCK")})
+        return tuner._precompile_config(heuristics.config_from_dict(values)).make_launcher()
+    except Exception:
+        # A pin or a peer can name any values, which the compiler or the driver may refuse. The caller reports that.
+        # The kernel has compiled with another config, so Triton has hashed it and keeps nothing from this attempt.
+        return None
+
+
+def _shape(config: Items) -> list[tuple[str, type]]:
+    return [(name, type(value)) for name, value in config]
+
+
+def _keep(tuner: Any, launcher: Any) -> None:
+    # With as many results as launchers, inductor does not make the launchers again.
+    own = [result for result in tuner.compile_results if result.config is launcher.config]
+    tuner.compile_results, tuner.launchers = (own or tuner.compile_results)[:1], [launcher]

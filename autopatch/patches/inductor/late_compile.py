@@ -1,0 +1,93 @@
+"""Patch `late-compile`: a thread can still compile after the main script has returned.
+
+From then on Python's pools take no more work, so inductor does that work on the compiling thread.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from autopatch.core.edits import Declined, Edits, expect, expect_function
+
+
+def _main_has_returned() -> bool:
+    return bool(getattr(threading, "_SHUTTING_DOWN", False))
+
+
+class _LateFuture(Future[Any]):
+    """Runs its task on the thread that first asks for the result."""
+
+    def __init__(self, task: Callable[[], Any]) -> None:
+        super().__init__()
+        self._tasks = [task]
+
+    def run(self) -> None:
+        with suppress(IndexError):
+            task = self._tasks.pop()
+            try:
+                self.set_result(task())
+            except Exception as error:
+                self.set_exception(error)
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.run()
+        return super().result(timeout)
+
+
+class _BuildPool(ThreadPoolExecutor):
+    """Its submitter holds a file lock that the task needs, so a late task cannot run at once."""
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        try:
+            return super().submit(fn, *args, **kwargs)
+        except RuntimeError:
+            if not _main_has_returned():
+                raise
+        return _LateFuture(partial(fn, *args, **kwargs))
+
+
+class _PrecompilePool(_BuildPool):
+    """Its submitter waits with `as_completed`, which never asks an unfinished future for its result."""
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future = super().submit(fn, *args, **kwargs)
+        if isinstance(future, _LateFuture):
+            future.run()
+        return future
+
+
+def import_pools_in_time(torch: Any, edits: Edits) -> None:
+    """Dynamo imports this module, and importing it after the main script has returned is an error."""
+    with suppress(RuntimeError):  # it is too late already, and the user's `import torch` need not hear of it
+        import_module("concurrent.futures.process")
+
+
+def _replace_pools(module: Any, pool_class: type, edits: Edits) -> None:
+    if getattr(module, "ThreadPoolExecutor", None) is not ThreadPoolExecutor:
+        raise Declined(f"{module.__name__} does not use ThreadPoolExecutor")
+    edits.set(module, "ThreadPoolExecutor", pool_class)
+
+
+def apply_to_select_algorithm(select_algorithm: Any, edits: Edits) -> None:
+    _replace_pools(select_algorithm, _PrecompilePool, edits)
+
+
+def apply_to_async_compile(async_compile: Any, edits: Edits) -> None:
+    expect(async_compile, "AsyncCompile")
+    compiler = async_compile.AsyncCompile
+    _replace_pools(async_compile, _BuildPool, edits)
+    compiler.pool.cache_clear()  # one made before install()
+    expect_function(compiler, "use_process_pool")
+    stock = vars(compiler)["use_process_pool"]  # a class method in some releases, a plain one in others
+    use_process_pool = getattr(stock, "__func__", stock)
+
+    def unless_late(owner: Any) -> Any:
+        return not _main_has_returned() and use_process_pool(owner)
+
+    edits.set(compiler, "use_process_pool", classmethod(unless_late) if isinstance(stock, classmethod) else unless_late)

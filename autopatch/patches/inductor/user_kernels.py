@@ -1,0 +1,46 @@
+"""Patch `inductor-pins`: pins with no key also hold under torch.compile, which never calls `Autotuner.run`."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from autopatch.core import events
+from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.patches.triton import describe
+from autopatch.pins import in_force
+
+
+def apply(kernel_wrap: Any, edits: Edits) -> None:
+    expect(kernel_wrap, "TritonHOPifier")
+    tracer_class = kernel_wrap.TritonHOPifier
+    trace_call = expect_function(tracer_class, "call_triton_kernel", "self", "variable", "args", "kwargs")
+
+    @edits.replacing(tracer_class, "call_triton_kernel")
+    def trace_pinned_call(self: Any, variable: Any, args: Any, kwargs: Any, *rest: Any, **more: Any) -> Any:
+        narrowed = _narrow(variable.kernel, args, kwargs) if in_force.exist() else None
+        if narrowed is not None:
+            fields = {"kernel": narrowed, "kernel_idx": None, "grid": variable.grid}
+            recreate = getattr(self, "recreate_variable", None)  # from torch 2.12
+            variable = recreate(variable, **fields) if recreate else type(variable)(**fields)
+        return trace_call(self, variable, args, kwargs, *rest, **more)
+
+
+def _narrow(tuner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A copy of the tuner whose grid is the pinned config alone, or None."""
+    if not isinstance(tuner, sys.modules["triton"].runtime.autotuner.Autotuner) or len(tuner.configs) < 2:
+        return None
+    if tuner.early_config_prune or tuner.perf_model:
+        return None  # torch prunes, then comes here again with what is left
+    # The arguments are symbolic and the graph serves many keys, so no pin with a key can match.
+    arguments = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
+    tensors = {name: SimpleNamespace(dtype=value.dtype) for name, value in arguments.items() if hasattr(value, "dtype")}
+    launch = describe.launch(tuner, tensors, tuner.configs)._replace(key={})
+    if (place := in_force.find(launch)) is None:
+        return None
+    events.count(events.kernels, launch.kernel, pinned=1)
+    narrowed = copy.copy(tuner)
+    narrowed.configs, narrowed.cache = [tuner.configs[place]], {}
+    return narrowed

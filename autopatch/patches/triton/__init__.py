@@ -1,0 +1,1 @@
+"""Triton: its autotuner, compiler, allocator and cache folder."""

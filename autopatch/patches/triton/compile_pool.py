@@ -1,0 +1,103 @@
+"""Runs Triton's `compile` in two halves: code generation on the launching thread, and the backend's stages on a pool.
+
+Code generation runs the user's `constexpr_function`s, and up to Triton 3.6 it edits `warnings.filters`. The stages
+after it are native code and `ptxas`, and take most of the time.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
+from typing import Any
+
+from autopatch.core import locks
+from autopatch.core.locks import after_fork
+
+from . import compile_threads
+
+_running: set[Future[Any]] = set()  # of all launches
+after_fork(_running.clear)
+
+
+class _Generated(BaseException):
+    """Leaves Triton's `compile` once it has the IR module. Not an Exception, which it would take for an error."""
+
+
+class CompilePool:
+    """One launch's. It ends before the launch times anything, so the program never sees its threads."""
+
+    def __init__(self, grid_size: int) -> None:
+        self._size = compile_threads.for_grid(grid_size)
+        self._size_in_process = compile_threads.in_process()
+        self._executor = ThreadPoolExecutor(self._size, thread_name_prefix="autopatch-compile")
+        self._mine: set[Future[Any]] = set()
+        self._driver = sys.modules["triton"].runtime.driver.active
+        self._device = self._driver.get_current_device()
+
+    def submit(self, src: Any, compile_it: Callable[[], Any]) -> Future[Any] | None:
+        """The future has the kernel or the error. None if no thread can start, as after the main script's end."""
+        outcome = Future[Any]()
+        try:
+            outcome.set_result(_until_generated(src, compile_it))  # it was in the cache folder
+        except _Generated as generated:
+            return self._submit_stages(src, compile_it, *generated.args)
+        except Exception as error:
+            outcome.set_exception(error)
+        return outcome
+
+    def _submit_stages(self, src: Any, compile_it: Callable[[], Any], module: Any, context: Any) -> Future[Any] | None:
+        def run_stages() -> Any:
+            if self._driver.get_current_device() != self._device and hasattr(self._driver, "set_current_device"):
+                self._driver.set_current_device(self._device)  # from Triton 3.9 a stage asks for its properties
+            try:
+                src.make_ir = lambda *args, **kwargs: module
+                return compile_it()
+            finally:
+                del src.make_ir
+                if hasattr(context, "disable_multithreading"):  # as Triton 3.5 does, or a later fork could hang
+                    context.disable_multithreading()
+
+        self._wait_for_room()
+        future = try_submit(self._executor, copy_context().run, run_stages)
+        if future is not None:
+            self._mine.add(future)
+            _running.add(future)
+        return future
+
+    def _wait_for_room(self) -> None:
+        """Each launch may always have one compile running."""
+        _running.difference_update([future for future in list(_running) if future.done()])
+        self._mine.intersection_update(_running)
+        if self._mine and (len(self._mine) >= self._size or len(_running) >= self._size_in_process):
+            wait(self._mine, locks.LONG_WAIT, FIRST_COMPLETED)
+
+    def shut_down(self) -> None:
+        """After the deadline, the launch compiles for itself what has not ended."""
+        while self._mine:
+            done, self._mine = wait(self._mine, locks.LONG_WAIT, FIRST_COMPLETED)
+            _running.difference_update(done)
+            if not done:
+                break
+        self._executor.shutdown(wait=not self._mine, cancel_futures=True)
+
+
+def try_submit(executor: ThreadPoolExecutor, function: Callable[..., Any], *args: Any) -> Future[Any] | None:
+    try:
+        return executor.submit(function, *args)
+    except RuntimeError:  # the interpreter is shutting down, or has no more threads. The caller does the work later
+        return None
+
+
+def _until_generated(src: Any, compile_it: Callable[[], Any]) -> Any:
+    make_ir = src.make_ir
+
+    def make_ir_and_leave(*args: Any) -> Any:
+        raise _Generated(make_ir(*args), args[-1])  # the last is the MLIR context, which owns the module
+
+    try:
+        src.make_ir = make_ir_and_leave
+        return compile_it()
+    finally:
+        del src.make_ir

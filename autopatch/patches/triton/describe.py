@@ -1,0 +1,77 @@
+"""Turns a tuner's launch into the plain data that `choice/` takes."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from typing import Any
+
+from autopatch.pins.launch import Items, Launch
+
+
+def plain(value: Any) -> Any:
+    """A hashable value that TOML and JSON can hold. What they have no type for goes by its name."""
+    if type(value).__name__ == "constexpr":
+        value = value.value
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real) and value == value:  # NaN would never match itself
+        return float(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
+    if hasattr(value, "data_ptr"):  # printing a tensor would wait for the GPU
+        return "tensor"
+    return value if type(value) is str else re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
+
+
+def items(values: dict[str, Any]) -> Items:
+    return tuple((name, plain(values[name])) for name in sorted(values))
+
+
+def values(configs: Any) -> list[Items]:
+    return [items(config.all_kwargs()) for config in configs]
+
+
+def name(tuner: Any) -> str:
+    module = tuner.base_fn.__module__
+    return f"{'__main__' if module == '__mp_main__' else module}.{tuner.base_fn.__name__}"
+
+
+def in_grid_order(tuner: Any, configs: Any) -> list[Any]:
+    place = {id(config): index for index, config in enumerate(tuner.configs)}
+    return sorted(configs, key=lambda config: place.get(id(config), len(place)))
+
+
+def launch(tuner: Any, arguments: dict[str, Any], valid: list[Any]) -> Launch:
+    given = {name: arguments[name] for name in tuner.arg_names if name in arguments}  # however they were passed
+    return Launch(
+        kernel=name(tuner),
+        function=tuner.base_fn,
+        source=_source(tuner),
+        tuned_by=tuple(tuner.keys),
+        key=dict(items({name: given[name] for name in tuner.keys if name in given})),
+        dtypes=tuple(str(value.dtype).removeprefix("torch.") for value in given.values() if hasattr(value, "dtype")),
+        device=device(),
+        grid=values(tuner.configs),
+        valid=values(valid),
+    )
+
+
+def device() -> str:
+    import torch
+
+    backends = [backend for backend in (torch.cuda, torch.xpu) if backend.is_available()]
+    return str(backends[0].get_device_name()) if backends else "cpu"
+
+
+def _source(tuner: Any) -> Any:
+    inner = tuner.fn
+    while inner is not tuner.base_fn:
+        if hasattr(type(inner), "cache_key"):
+            return inner.cache_key  # covers the functions that the kernel calls
+        inner = inner.fn
+    code = tuner.base_fn.__code__  # Triton's interpreter has no such key
+    constants = [constant for constant in code.co_consts if isinstance(constant, int | float | str)]
+    return code.co_code.hex(), code.co_names, plain(constants)

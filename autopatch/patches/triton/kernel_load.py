@@ -1,0 +1,58 @@
+"""Patch `triton-kernel-load`: no thread sees a half-loaded CompiledKernel.
+
+Triton publishes the launcher before the function handle. We load into a private copy and publish it whole.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from autopatch.core import locks
+from autopatch.core.edits import Edits, expect_function
+from autopatch.core.locks import Activity, Lock, run_locked, single_flight
+from autopatch.patches.config.threads import follow_helpers
+from autopatch.patches.dynamo.own_frames import never_compiled
+
+_LOADING = Activity("load of a Triton kernel", lambda holder: locks.SHORT_WAIT, "Both load it, and the first is kept.")
+_publishing = Lock()
+_SIGNS_OF_READINESS = {"function": 1, "run": 2, "_run": 2, "module": 3}  # readers test these, so they come last
+
+
+def apply(triton: Any, edits: Edits) -> None:
+    kernel_class = triton.compiler.compiler.CompiledKernel
+    load = expect_function(kernel_class, "_init_handles", "self")
+    follow_helpers(edits)
+
+    @edits.replacing(kernel_class, "_init_handles", hot=True)
+    @never_compiled
+    def load_whole(self: Any) -> None:
+        if self.module is not None:
+            return
+        if self.function is not None or not load_whole.patches:  # a backend that gives no module loads each time
+            load(self)
+            return
+        run_locked(single_flight(id(self)), _LOADING, partial(_load_through_copy, self, load))
+
+
+def _load_through_copy(kernel: Any, load: Any) -> None:
+    if kernel.module is not None or kernel.function is not None:  # while we waited
+        return
+    copy = object.__new__(type(kernel))
+    vars(copy).update(vars(kernel))
+    is_loaded = False
+    try:
+        load(copy)
+        is_loaded = True
+    finally:
+        if is_loaded or copy.module is not None:  # after an error too: Triton then leaves a launcher that raises it
+            _publish(kernel, copy)
+
+
+def _publish(kernel: Any, copy: Any) -> None:
+    fields = sorted(vars(copy).items(), key=lambda field: _SIGNS_OF_READINESS.get(field[0], 0))
+    with _publishing:
+        if kernel.module is None:
+            copy.module = None  # or its __del__ would unload it
+            for name, value in fields:
+                vars(kernel)[name] = value

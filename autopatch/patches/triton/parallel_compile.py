@@ -1,0 +1,227 @@
+"""Patch `parallel-compile`: a cold kernel's grid compiles on several threads, before anything is timed.
+
+Upstream: the Autotuner compiles each config when it comes to time it.
+Patch: ask the JITFunction for each config ahead, and keep each compile in a future. When Triton asks for that compile,
+it gets the future's kernel or error. So heuristics, code generation, caches and hooks stay on the launching thread.
+Fallback: `why_serial` lists the cases in which a grid compiles as on stock.
+Remove when: Triton compiles a grid in parallel by default.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import cache, partial
+from typing import Any
+
+from autopatch.core import locks, options
+from autopatch.core.edits import Edits, expect
+from autopatch.core.scopes import own_scopes, scope_value
+
+from . import compile_threads, timing
+from .compile_pool import CompilePool, try_submit
+
+# With any of these, someone watches the compiler or has code of their own in it, and sees what stock shows.
+_KNOBS = {
+    "runtime": ("jit_cache_hook", "add_stages_inspection_hook"),
+    "compilation": ("listener", "dump_ir", "override", "use_ir_loc", "enable_asan"),
+    "cache": ("manager_class",),
+    "nvidia": ("dump_nvptx", "dump_ptxas_log"),
+    "amd": ("dump_amdgcn",),
+}
+_VARIABLES = (
+    "MLIR_ENABLE_DUMP",
+    "MLIR_DUMP_PATH",
+    "MLIR_ENABLE_TIMING",
+    "MLIR_ENABLE_DIAGNOSTICS",
+    "LLVM_IR_ENABLE_DUMP",
+    "LLVM_ENABLE_TIMING",
+    "TRITON_ENABLE_LLVM_DEBUG",
+    "TRITON_REPRODUCER_PATH",
+)
+
+
+def _triton() -> Any:
+    return sys.modules["triton"]  # an import could wait for the thread that is importing it
+
+
+class _Submitted(Exception):
+    """Leaves the JITFunction's `run` before it caches a kernel or calls a hook."""
+
+
+class GridCompile:
+    """The compiles of one cold launch or warm-up."""
+
+    def __init__(self, tuner: Any, configs: Any, arguments: tuple[Any, ...], request: Callable[..., Any]) -> None:
+        self.jit = jit_function(tuner)
+        self.current_config: Any = None  # the one being timed
+        self.step_aside: Callable[[Callable[[], Any]], Any] = lambda compile_it: compile_it()
+        self._tuner = tuner
+        self._request = request
+        self._futures: dict[Any, Future[Any]] = {}
+        self._request_errors: dict[int, Exception] = {}  # by id of the config
+        self._pool: CompilePool | None = None  # while we are asking ahead
+        self._ahead = [] if why_serial(tuner) else list(configs)
+        if any(hasattr(argument, "block_shape") for argument in arguments):
+            # A hook may give a tensor descriptor the block shape that is to be compiled.
+            self._ahead = [config for config in self._ahead if not self._has_hook(config)]
+
+    def compile(self, stock: Callable[..., Any], src: Any, **keywords: Any) -> Any:
+        """In the place of the JITFunction's `compile`."""
+        compile_it = partial(stock, src, **keywords)
+        variables = _triton().compiler.compiler.get_cache_invalidating_env_vars()
+        key = src.hash(), repr(keywords), repr(sorted(variables.items()))
+        if self._pool is not None:
+            if key not in self._futures and (future := self._pool.submit(src, compile_it)):
+                self._futures[key] = future
+            raise _Submitted
+        if error := self._request_errors.pop(id(self.current_config), None):
+            raise error
+        if self._ahead:  # only now is it known that this tuner launches what it times
+            self.step_aside(self.compile_ahead)
+        future = self._futures.pop(key, None)
+        if future is not None and future.done():
+            return future.result()
+        return self.step_aside(compile_it)
+
+    def compile_ahead(self, *, will_launch: bool = True) -> None:
+        configs = compile_threads.from_this_ranks_share(self._ahead)
+        self._ahead = []
+        if not configs:
+            return
+        # If hashing fails, Triton leaves a placeholder as the hash. Nothing may be compiled under that.
+        self.jit.cache_key  # noqa: B018
+        timing.run_compiles(partial(self._compile_on_pool, configs, will_launch=will_launch))
+
+    def _compile_on_pool(self, configs: list[Any], *, will_launch: bool) -> None:
+        pool = CompilePool(len(configs))
+        try:
+            self._pool = pool
+            for config in configs:
+                if not self._ask_for(config, keep_error=will_launch):
+                    break
+            if will_launch:
+                self._build_launcher()
+        finally:
+            self._pool = None
+            pool.shut_down()
+
+    def _ask_for(self, config: Any, *, keep_error: bool) -> bool:
+        """False if we must ask for no more."""
+        try:
+            self._request(**config.all_kwargs())
+        except _Submitted:
+            pass
+        except Exception as error:
+            if not keep_error:
+                raise
+            stack = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+            is_from_jit = self.jit.run.__code__ in stack
+            # A heuristic may fail only because the config's hook has not run yet. The timing runs both.
+            if is_from_jit or not self._has_hook(config):
+                self._request_errors[id(config)] = error
+            return not is_from_jit
+        return True
+
+    def _build_launcher(self) -> None:
+        """Up to Triton 3.6 that compiles C code, which serves the whole grid. Do it while the last configs compile."""
+        futures = self._futures.values()
+        wait(futures, locks.LONG_WAIT, FIRST_COMPLETED)
+        for future in futures:
+            if future.done() and future.exception() is None:
+                kernel = future.result()
+                _triton().runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+                return
+
+    def _has_hook(self, config: Any) -> bool:
+        return bool(config.pre_hook or self._tuner.user_defined_pre_hook)
+
+    def forget(self) -> None:
+        """The errors' tracebacks hold the arguments."""
+        self._ahead = []
+        self._futures.clear()
+        self._request_errors.clear()
+
+
+class _CompileAttribute:
+    """Each JITFunction keeps Triton's `compile` as an attribute, and reads it only for a kernel that it lacks."""
+
+    def __get__(self, jit: Any, owner: type | None = None) -> Any:
+        if jit is None or "compile" not in vars(jit):
+            raise AttributeError("compile")
+        grid = scope_value((GridCompile, id(jit)), among=own_scopes())
+        return vars(jit)["compile"] if grid is None else partial(grid.compile, vars(jit)["compile"])
+
+    def __set__(self, jit: Any, value: Any) -> None:
+        vars(jit)["compile"] = value
+
+    def __delete__(self, jit: Any) -> None:
+        del vars(jit)["compile"]
+
+
+def apply(triton: Any, edits: Edits) -> None:
+    expect(triton.runtime, "Heuristics", "JITFunction")
+    expect(triton.compiler.compiler, "get_cache_invalidating_env_vars")
+    edits.set(triton.runtime.JITFunction, "compile", _CompileAttribute())
+
+
+def why_serial(tuner: Any) -> str:
+    """Empty if the grid can compile in parallel."""
+    triton = _triton()
+    jit = jit_function(tuner)
+    if options.current.compile_threads == 1:
+        return "AUTOPATCH_COMPILE_THREADS=1"
+    if not hasattr(triton.runtime, "_async_compile"):
+        return "Triton 3.4 cannot compile on several threads"
+    if jit is None:
+        return "a wrapper other than triton.heuristics lies around the kernel"
+    if triton.runtime._async_compile.active_mode.get() is not None:
+        return "your AsyncCompileMode does the compiling"
+    if getattr(tuner._bench, "__func__", None) is not triton.runtime.Autotuner._bench:
+        return "the tuner's own _bench may skip configs"
+    if jit.pre_run_hooks:
+        return "the kernel has a pre-run hook"
+    if vars(jit).get("compile", triton.compiler.compile) is not triton.compiler.compiler.compile:
+        return "a library has replaced Triton's compile"
+    for group, names in _KNOBS.items():
+        for name in names:
+            if getattr(getattr(triton.knobs, group), name, None):
+                return f"triton.knobs.{group}.{name} is set"
+    for name in _VARIABLES:
+        if os.environ.get(name, "") not in ("", "0"):
+            return f"{name} is set"
+    return ""
+
+
+def jit_function(tuner: Any) -> Any:
+    """None where something lies between that might launch although it is asked only to compile."""
+    runtime = _triton().runtime
+    inner = tuner.fn
+    while type(inner) is runtime.Heuristics:
+        inner = inner.fn
+    run = getattr(getattr(inner, "run", None), "__func__", None)
+    return inner if run is runtime.JITFunction.run else None
+
+
+def device_of(tuner: Any, *, in_parallel: bool) -> Any:
+    """A kernel that needs no driver counts as on the first."""
+    if jit_function(tuner) is None:
+        return 0
+    if in_parallel and compile_threads.in_process() > 1:
+        _start_triton()
+    return _triton().runtime.driver.active.get_current_device()
+
+
+@cache
+def _start_triton() -> None:
+    """Before its first compile Triton builds its driver and hashes itself, for half a second each. Do both at once."""
+    runtime = _triton().runtime
+    if hasattr(runtime.cache, "triton_key"):  # from Triton 3.5
+        with ThreadPoolExecutor(1) as executor:
+            hashing = try_submit(executor, runtime.cache.triton_key)
+            runtime.driver.active.get_current_device()
+        if hashing is not None:
+            hashing.result()

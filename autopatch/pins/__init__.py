@@ -1,0 +1,1 @@
+"""Which config runs: pins, recording and agreement. Plain data in and out."""

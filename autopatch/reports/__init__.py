@@ -1,0 +1,1 @@
+"""What happened in a process, its report file, and `autopatch report`."""

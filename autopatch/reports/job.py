@@ -1,0 +1,111 @@
+"""`autopatch report`: one answer for a job, from its processes' reports."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from autopatch.core.options import variable_for
+
+from .reader import read
+
+# After a hit torch no longer looks at a function's inputs, so nobody knows how many variants were to come.
+_HEADROOM = 4
+_FROM_NO_CODE = ("left at", "set by")
+
+
+class _Job:
+    """Takes one report at a time, and keeps only sums and differences. A process is its place in `processes`."""
+
+    def __init__(self) -> None:
+        self.processes: list[dict[str, Any]] = []
+        self.functions: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.kernels: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.hits: defaultdict[tuple[str, str], list[tuple[int, Any]]] = defaultdict(list)
+        self.settings: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self.winners: defaultdict[Any, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self.unmatched: Counter[str] = Counter()
+
+    def add(self, path: str, report: dict[str, Any]) -> None:
+        place = len(self.processes)
+        tuning = round(sum(kernel["tuning_seconds"] for kernel in report["kernels"]), 6)
+        who = {field: report.get(field) for field in ("host", "pid", "rank", "compile_seconds")}
+        self.processes.append({"file": path, **who, "tuning_seconds": tuning})
+        for entry in report["functions"]:
+            sums = self.functions[entry["function"]]
+            sums["compiles"] += entry["compiles"]
+            sums["compile_seconds"] += entry.get("compile_seconds", 0)
+            sums["most"] = max(sums["most"], entry["compiles"] + entry["limit_hits"])
+        for entry in report["kernels"]:
+            for field in ("tuned", "tuning_seconds"):
+                self.kernels[entry["kernel"]][field] += entry[field]
+        for hit in report["limit_hits"]:
+            self.hits[hit["function"], hit["limit"]].append((place, hit))
+        values = defaultdict(set)  # threads may have several
+        for entry in report["settings"]:
+            values[entry["name"]].add(re.sub(r"( at 0x|\.\.\.)[0-9a-fx]+>", ">", repr(entry["value"])))
+        for name, texts in values.items():
+            self.settings[name][" or ".join(sorted(texts))].append(place)
+        for entry in report.get("winners", ()):
+            self.winners[entry["kernel"], entry["key"]][entry["config"]].append(place)
+        self.unmatched.update(set(report["unmatched_pins"]))
+
+
+def summarise(paths: list[str]) -> dict[str, Any]:
+    job = _Job()
+    for path in {os.path.realpath(path): path for path in paths}.values():
+        job.add(path, read(path))
+    everyone = range(len(job.processes))
+    for by_value in job.settings.values():
+        if others := sorted(set(everyone).difference(*by_value.values())):
+            by_value["(default)"] = others
+    hits = [_hit(job, *names) for names in sorted(job.hits)]
+    timed = [process["compile_seconds"] for process in job.processes if process["compile_seconds"] is not None]
+    return {
+        "processes": job.processes,
+        "compile_seconds": round(sum(timed), 6) if timed else None,
+        "tuning_seconds": round(sum(process["tuning_seconds"] for process in job.processes), 6),
+        "functions": _slowest_first(job.functions, "function", "compiles", "compile_seconds"),
+        "kernels": _slowest_first(job.kernels, "kernel", "tuned", "tuning_seconds"),
+        "limit_hits": hits,
+        "differing_settings": [
+            {"name": name, "values": by} for name, by in sorted(job.settings.items()) if len(by) > 1
+        ],
+        "differing_winners": [
+            {"kernel": kernel, "key": key, "configs": by}
+            for (kernel, key), by in sorted(job.winners.items())
+            if len(by) > 1
+        ],
+        "unmatched_pins": sorted(pin for pin, count in job.unmatched.items() if count == len(everyone)),
+        "variables": _variables(hits, job.kernels.values()),
+    }
+
+
+def _hit(job: _Job, function: str, limit: str) -> dict[str, Any]:
+    hits = job.hits[function, limit]
+    highest = max((hit for _, hit in hits), key=lambda hit: hit["value"])
+    needed = highest["value"] + 1
+    generous = max(_HEADROOM * needed, job.functions.get(function, Counter())["most"])
+    return {
+        **{field: highest[field] for field in ("function", "limit", "value", "source", "last_failed_guard")},
+        "processes": [place for place, _ in hits],
+        "needed_at_least": needed,
+        "suggested": 1 << (generous - 1).bit_length(),
+        "set_in_code": any(not hit["source"].startswith(_FROM_NO_CODE) for _, hit in hits),
+    }
+
+
+def _slowest_first(table: dict[str, Counter[str]], title: str, count: str, seconds: str) -> list[dict[str, Any]]:
+    rows = sorted(table.items(), key=lambda row: (-row[1][seconds], row[0]))
+    return [{title: name, count: sums[count], seconds: round(sums[seconds], 6)} for name, sums in rows]
+
+
+def _variables(hits: list[dict[str, Any]], kernels: Iterable[Counter[str]]) -> dict[str, str]:
+    limits = sorted(hits, key=lambda hit: hit["suggested"])  # so the highest stays
+    variables = {variable_for(hit["limit"]): str(hit["suggested"]) for hit in limits}
+    if any(sums["tuned"] for sums in kernels):
+        variables |= {variable_for("record"): "pins.toml", variable_for("pins"): "pins.toml"}
+    return variables

@@ -1,0 +1,150 @@
+"""`autopatch.report()`: what happened in this process, as JSON-ready data."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import socket
+from collections import Counter
+from typing import TypedDict
+
+from autopatch import __version__
+from autopatch.core import events, ranks, versions
+from autopatch.core.events import LimitHit, Scalar
+from autopatch.lifecycle import registry
+from autopatch.patches.config.assignments import private_assignments
+from autopatch.patches.config.explain import changed_settings
+from autopatch.pins import in_force
+
+
+class PatchReport(TypedDict):
+    name: str
+    state: str
+    reason: str
+
+
+class SettingReport(TypedDict):
+    name: str
+    value: Scalar
+    rule: str
+    origin: str
+
+
+class FunctionReport(TypedDict):
+    function: str
+    compiles: int
+    duplicates_avoided: int
+    limit_hits: int
+    compile_seconds: float
+
+
+class KernelReport(TypedDict):
+    """Each count is a number of keys."""
+
+    kernel: str
+    tuned: int
+    pinned: int
+    adopted: int
+    first: int
+    tuning_seconds: float
+
+
+class WinnerReport(TypedDict):
+    kernel: str
+    key: str
+    config: str
+
+
+class Report(TypedDict):
+    version: str
+    host: str
+    pid: int
+    parent_pid: int
+    rank: int | None
+    compile_seconds: float
+    patches: list[PatchReport]
+    settings: list[SettingReport]
+    functions: list[FunctionReport]
+    limit_hits: list[LimitHit]
+    kernels: list[KernelReport]
+    winners: list[WinnerReport]
+    unmatched_pins: list[str]
+
+
+def build(patches: list[registry.PatchStatus]) -> Report:
+    with events.lock:
+        functions = [_function(name, counts) for name, counts in events.functions.items()]
+        kernels = [_kernel(name, counts) for name, counts in events.kernels.items()]
+        winners = [WinnerReport(kernel=kernel, key=key, config=won) for (kernel, key), won in events.winners.items()]
+    return Report(
+        version=__version__,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        parent_pid=getattr(multiprocessing.parent_process(), "pid", None) or os.getppid(),
+        rank=ranks.rank(),
+        compile_seconds=round(float(events.totals["compile_seconds"]), 6),
+        patches=[PatchReport(name=name, state=state, reason=reason) for name, state, reason in patches],
+        settings=[] if versions.is_too_old("torch") else _settings(),
+        functions=functions,
+        limit_hits=[hit.copy() for hit in list(events.limit_hits.values())],
+        kernels=kernels,
+        winners=winners,
+        unmatched_pins=[str(pin) for pin in in_force.unmatched()],
+    )
+
+
+def _settings() -> list[SettingReport]:
+    seen = [
+        SettingReport(name=found.name, value=events.scalar(found.value), rule=found.rule, origin=found.origin)
+        for found in changed_settings()
+    ]
+    listed = {(setting["name"], setting["origin"]) for setting in seen}
+    elsewhere = [
+        SettingReport(name=made.name, value=made.value, rule="other thread", origin=made.origin)
+        for made in private_assignments()
+        if (made.name, made.origin) not in listed
+    ]
+    return sorted(seen + elsewhere, key=lambda setting: setting["name"])
+
+
+def _function(name: str, counts: Counter[str]) -> FunctionReport:
+    return FunctionReport(
+        function=name,
+        compiles=counts["compiles"],
+        duplicates_avoided=counts["duplicates_avoided"],
+        limit_hits=counts["limit_hits"],
+        compile_seconds=round(float(counts["compile_seconds"]), 6),
+    )
+
+
+def _kernel(name: str, counts: Counter[str]) -> KernelReport:
+    return KernelReport(
+        kernel=name,
+        tuned=counts["tuned"],
+        pinned=counts["pinned"],
+        adopted=counts["adopted"],
+        first=counts["first"],
+        tuning_seconds=round(float(counts["tuning_seconds"]), 6),
+    )
+
+
+def summary(report: Report) -> str:
+    states = Counter(patch["state"] for patch in report["patches"])
+    rank = "" if report["rank"] is None else f", rank {report['rank']}"
+    lines = [
+        "patches: " + ", ".join(f"{count} {state}" for state, count in states.items()),
+        *("{state}: {name}: {reason}".format(**p) for p in report["patches"] if p["state"] in ("declined", "bypassed")),
+        *("setting: {name} = {value!r} ({rule}: {origin})".format(**setting) for setting in report["settings"]),
+        *(
+            "function: {function}: {compiles} compiles, {duplicates_avoided} duplicates avoided".format(**function)
+            for function in report["functions"]
+        ),
+        *("limit hit: {function}: {limit} = {value}, {source}".format(**hit) for hit in report["limit_hits"]),
+        *(
+            "kernel: {kernel}: {tuned} tuned in {tuning_seconds:.2f} s, {pinned} pinned, {adopted} adopted, "
+            "{first} took the first config".format(**kernel)
+            for kernel in report["kernels"]
+        ),
+        *(f"pin never matched: {pin}" for pin in report["unmatched_pins"]),
+    ]
+    return "\n  ".join([f"autopatch report (pid {report['pid']}{rank})", *lines])

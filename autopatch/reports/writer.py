@@ -1,0 +1,101 @@
+"""AUTOPATCH_REPORT: when the report goes out. A file follows the work, since a signal ends a process with no notice."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import time
+from contextlib import suppress
+
+from autopatch.core import events, log, options
+from autopatch.core.locks import Lock, after_fork
+from autopatch.core.native_threads import start_native_thread
+from autopatch.lifecycle import registry
+
+from . import files, process
+
+_OWNER = "_AUTOPATCH_REPORT_PID"  # the first process to report; all that inherit this are its children
+INTERVAL = 1.0  # seconds between two writes
+
+
+class _Writer:
+    """One process's."""
+
+    def __init__(self) -> None:
+        self.is_stale = self.has_ended = False
+        self.rank: int | None = None
+        self.file: files.ReportFile | None = None
+        self.writing = Lock()
+        self.following = Lock()  # held by the thread that keeps the file current
+        self.has_thread = False
+
+    def notice(self) -> None:
+        self.is_stale = True
+        if not self.has_ended and not self.has_thread:
+            with suppress(RuntimeError):  # no new threads, so the write at exit is the next
+                start_native_thread(self._follow)
+
+    def _follow(self) -> None:
+        """Only this thread sets `has_thread`, so Ctrl-C in `notice` cannot leave it set."""
+        while self.is_stale and self.following.acquire(blocking=False):
+            self.has_thread = True
+            while self.is_stale:
+                self.is_stale = False
+                self.write(is_last=False)
+                time.sleep(INTERVAL)
+            self.has_thread = False
+            self.following.release()
+
+    def write(self, *, is_last: bool) -> None:
+        with self.writing:
+            destination = options.current.report
+            if destination and not self.has_ended:
+                self.has_ended = is_last
+                try:
+                    self._write(destination, is_last=is_last)
+                except Exception as error:
+                    cause = getattr(error, "strerror", None) or repr(error)
+                    log.warn_once(f"AUTOPATCH_REPORT: cannot write {destination}: {cause}", topic="report")
+
+    def _write(self, destination: str, *, is_last: bool) -> None:
+        facts = process.build(registry.statuses())
+        self.rank = facts["rank"] = self.rank if facts["rank"] is None else facts["rank"]  # it outlasts its group
+        is_idle = not (facts["functions"] or facts["kernels"])
+        if is_idle and (os.environ.get(_OWNER) != str(os.getpid()) or multiprocessing.parent_process() is not None):
+            return
+        if destination == options.STDERR:
+            print(process.summary(facts), file=sys.stderr, flush=True)
+            return
+        if self.file is None or self.file.pattern != destination:
+            self.file = files.ReportFile(destination)
+        self.file.write(facts, is_idle=is_idle, is_last=is_last)
+
+
+_writer = _Writer()
+after_fork(_writer.__init__)  # type: ignore[misc]
+
+
+def arrange() -> None:
+    os.environ.setdefault(_OWNER, str(os.getpid()))
+    files.begin_job()
+    events.on_work = _notice
+    atexit.register(_end)
+    # A forked child of multiprocessing leaves without running atexit.
+    multiprocessing.util.register_after_fork(_end, _at_worker_exit)
+    if multiprocessing.parent_process() is not None:
+        _at_worker_exit(None)
+
+
+def _notice() -> None:
+    if options.current.report not in (None, options.STDERR):
+        _writer.notice()
+
+
+def _at_worker_exit(_: object) -> None:
+    multiprocessing.util.Finalize(None, _end, exitpriority=0)
+
+
+def _end() -> None:
+    _writer.write(is_last=True)

@@ -1,0 +1,79 @@
+"""The command line."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+from support import environment, run
+
+from autopatch.doctor.probes import PROBES
+
+DOCTOR = sys.executable, "-m", "autopatch", "doctor"
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_import_no_torch(flag):
+    child = run(sys.executable, "-X", "importtime", "-m", "autopatch", flag)
+    assert "autopatch" in child.stdout
+    assert "torch" not in child.stderr
+
+
+@pytest.mark.slow
+def test_a_healthy_installation():
+    findings = json.loads(run(*DOCTOR[:-1], "--json", AUTOPATCH_RECOMPILE_LIMIT=2).stdout)
+    assert (findings["ok"], findings["hook"]["active"], findings["problems"]) == (True, True, [])
+    assert findings["options"] == {"AUTOPATCH_RECOMPILE_LIMIT": "2"}
+    assert {"autopatch", "python", "torch", "triton"} <= findings["versions"].keys()
+    assert {patch["state"] for patch in findings["patches"]} == {"applied", "not needed"}
+    assert [probe["on"] for probe in findings["probes"]] == [
+        "skip" if probe.name == "cudagraph_callers" else "pass" for probe in PROBES
+    ]
+    assert {"autotune_race", "compile_once"} <= {p["name"] for p in findings["probes"] if p["off"] == "fail"}
+
+
+@pytest.mark.slow
+def test_each_failure_is_followed_by_what_to_do_in_80_plain_columns():
+    mistakes = {
+        "AUTOPATCH_DISABLE": "compile-once",
+        "AUTOPATCH_CONFIG": "dynamo.verbos=1",
+        "PYTORCH_CUDA_ALLOC_CONF": "pinned_num_register_thread:8",
+    }
+    child = run(*DOCTOR, check=False, **mistakes)
+    text = " ".join(child.stdout.split())
+    assert (child.returncode, "\x1b" in child.stdout) == (1, False)
+    assert max(map(len, child.stdout.splitlines())) <= 80
+    for advice in ("take it out of AUTOPATCH_DISABLE", "mean dynamo.verbose?", "mean pinned_num_register_threads?"):
+        assert advice in text
+
+
+@pytest.mark.slow
+@pytest.mark.harmless
+@pytest.mark.parametrize("no_color", [None, 1])
+def test_on_a_terminal_without_site(no_color):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-S", *DOCTOR[1:]]
+    root = os.path.dirname(os.path.dirname(__file__))
+    variables = environment(NO_COLOR=no_color, TERM="xterm", PYTHONPATH=root, AUTOPATCH=None)
+    child = subprocess.Popen(command, stdout=theirs, stderr=theirs, env=variables)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    assert (child.wait(), b"\x1b[" in shown) == (1, not no_color)
+    assert b"Drop -S" in b" ".join(shown.split())
+
+
+@pytest.mark.harmless
+def test_another_interpreter_on_the_path_is_named(tmp_path):
+    from autopatch.doctor.examine import _other_interpreter
+
+    (tmp_path / "python").write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"')
+    (tmp_path / "python").chmod(0o755)
+    os.environ["PATH"] = str(tmp_path)
+    assert f"another interpreter ({tmp_path / 'python'})" in _other_interpreter()[0]
