@@ -13,8 +13,12 @@ def names(text):
     return ", ".join(name if name in GROUPS.values() else f"`{name}`" for name in text.split(", ") if name) or "Nothing"
 
 
+def needed(patch):
+    return "with AUTOPATCH_ENABLE" if patch.is_opt_in else patch.needed or "everywhere"
+
+
 def page():
-    rows = (f"| `{p.name}` | {p.purpose} | {p.needed or 'everywhere'} | {names(p.changes)} |" for p in PATCHES)
+    rows = (f"| `{p.name}` | {p.purpose} | {needed(p)} | {names(p.changes)} |" for p in PATCHES)
     groups = (f"- {word}: " + ", ".join(f"`{name}`" for name in group.split(", ")) for group, word in GROUPS.items())
     lines = [
         "# Patches\n",

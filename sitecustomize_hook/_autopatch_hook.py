@@ -11,27 +11,26 @@ if TYPE_CHECKING:
     from typing import Any
 
 armed = os.environ.get("AUTOPATCH", "").strip().lower() not in ("0", "false", "no", "off")
-watched = {"torch", "triton"}  # install() adds the patches' targets
 
 
 class Trigger:
-    """A finder that finds nothing itself. Libraries look torch up without importing it, so the work is the loader's."""
+    """A finder that finds nothing itself. Libraries look torch up without importing it, so the loader does the rest."""
 
     searching = False  # Python holds its import lock around find_spec
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in watched or self.searching or name in sys.modules:
+        if name not in ("torch", "triton") or not armed or self.searching or name in sys.modules:
             return None
-        self.searching = True
         try:
-            # Not importlib.util.find_spec: it waits for the parent package, and with that lock held all imports hang.
-            others: Any = list(sys.meta_path)
-            for other in others:
-                if hasattr(other, "find_spec") and (spec := other.find_spec(name, path, target)):
-                    spec.loader = Loader(spec.loader) if hasattr(spec.loader, "exec_module") else spec.loader
-                    return spec
+            self.searching = True
+            # Not importlib.util.find_spec: it may not be imported yet, and nothing may be imported under that lock.
+            specs = (one.find_spec(name, path, target) for one in sys.meta_path[:] if hasattr(one, "find_spec"))
+            spec = next(filter(None, specs), None)
         finally:
             self.searching = False
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = Loader(spec.loader)  # type: ignore[assignment]
+        return spec
 
 
 class Loader:
@@ -42,28 +41,28 @@ class Loader:
         return getattr(object.__getattribute__(self, "loader"), name)
 
     def create_module(self, spec: "Any") -> "Any":
-        if armed:  # before the library is in sys.modules, so a bad option leaves nothing half-loaded
-            import_autopatch().install()
+        load_autopatch()  # before the library is in sys.modules, so a bad option leaves nothing half-loaded
         return self.loader.create_module(spec)
 
     def exec_module(self, module: "Any") -> None:
-        module.__loader__ = module.__spec__.loader = self.loader
-        self.loader.exec_module(module)
-        import_autopatch().after_import(module)
+        load_autopatch().exec_watched_module(self.loader, module)
 
 
-def import_autopatch() -> "Any":
+def load_autopatch() -> "Any":
+    global armed
     from importlib import import_module
     from importlib.util import find_spec
 
     if "autopatch" not in sys.modules and not find_spec("autopatch"):  # only this file's folder is on the path
         folder = os.path.dirname(os.path.abspath(__file__))
         sys.path.append(os.path.dirname(folder) if os.path.basename(folder) == "sitecustomize_hook" else folder)
-    return import_module("autopatch.lifecycle.switch")
+    switch = import_module("autopatch.lifecycle.switch")
+    switch.install_for_hook()
+    armed = False
+    return switch
 
 
-finder: "Any" = Trigger()
-if armed and __name__ == "_autopatch_hook":  # under its other name, install() has loaded it
-    sys.meta_path.insert(0, finder)
+if armed:
+    sys.meta_path.insert(0, Trigger())
     if "torch" in sys.modules or "triton" in sys.modules:  # an earlier .pth file imported it
-        import_autopatch().install()
+        load_autopatch()

@@ -7,6 +7,7 @@ import faulthandler
 import functools
 import os
 import pickle
+import re
 import shutil
 import signal
 import sys
@@ -23,6 +24,7 @@ import support
 FOLDERS = sorted({path.parent for path in Path(__file__).parent.rglob("test_*.py")})  # children import tests by name
 HAS_TORCH = find_spec("torch") is not None
 NEED_NO_TORCH = ("test_hook.py", "test_options.py", "test_pin_files.py")
+OWN_ASSERTION = r"^AssertionError(?!: the (pause was never|awaited state never))|DID NOT RAISE"
 GPU_VISIBILITY = os.environ.setdefault("_TESTS_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 
 
@@ -54,8 +56,23 @@ def pytest_collection_modifyitems(config, items):
         starts_python = {"python", "call", "run"} & set(item.function.__code__.co_names) & vars(item.module).keys()
         if not starts_python and not {"slow", "soak", "fresh", "gpu"} & {mark.name for mark in item.iter_markers()}:
             item.add_marker("quick")
-        if config.getoption("--prove") and not item.get_closest_marker("harmless"):
-            item.add_marker(pytest.mark.xfail(strict=True, reason="autopatch is off"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Under --prove, a regression test must fail: by an assertion of its own, or by the error that its mark names."""
+    if not item.config.getoption("--prove") or item.get_closest_marker("harmless"):
+        return (yield)
+    try:
+        yield
+    except (AssertionError, pytest.fail.Exception) as failure:
+        errors = re.findall(r"^(?:[\w.]*(?:Error|Exception|Failed|Empty|Hit)\b|hung or crashed).*", str(failure), re.M)
+        last = errors[-1] if errors else "AssertionError"
+        expected = [OWN_ASSERTION, *(mark.args[0] for mark in item.iter_markers("on_stock"))]
+        if any(re.search(pattern, last) for pattern in expected):
+            pytest.xfail("autopatch is off")
+        pytest.fail(f"it fails with autopatch off, but for another reason: {last}", pytrace=False)
+    pytest.fail("it passes with autopatch off, so it proves nothing. Mark it `harmless` if it guards against harm")
 
 
 @functools.cache

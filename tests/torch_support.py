@@ -54,6 +54,26 @@ def miss_together(calls):
     return tasks
 
 
+def backward_on_autograds_thread(step):
+    """Calls `step` in backward passes that are nested so deeply that the engine continues on a C++ thread."""
+
+    class Nested(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, depth):
+            ctx.depth = depth
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            step()
+            if ctx.depth:
+                with torch.enable_grad():
+                    Nested.apply(torch.ones((), requires_grad=True), ctx.depth - 1).backward()
+            return grad, None
+
+    Nested.apply(torch.ones((), requires_grad=True), 70).backward()
+
+
 class PythonKernel:
     """Stands in for a JIT function: Triton's interpreter is not thread-safe."""
 

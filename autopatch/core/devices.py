@@ -9,7 +9,7 @@ from . import options
 from .locks import Activity, Hold, Lock
 from .scopes import scope_value
 
-tracing_lock = Lock()  # see compile/tracing_lock.py
+tracing_lock = Lock()  # see patches/fx/tracing_lock.py
 _locks: dict[int, Lock] = {}
 
 

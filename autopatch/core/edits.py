@@ -84,7 +84,8 @@ class Edits:
         The result's `patches` are those that use it. With none left it passes calls through, since we cannot take
         it out from beneath another library's wrapper. A `hot` function sees to that itself, and saves a call.
         """
-        stock, patches = getattr(owner, name), set[str]()
+        stock = getattr(owner, name)
+        patches = set[str]()
 
         def replace(wrapper: Any) -> Any:
             def unless_undone(*args: Any, **kwargs: Any) -> Any:

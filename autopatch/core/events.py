@@ -31,7 +31,7 @@ kernels: dict[str, Counter[str]] = {}
 limit_hits: dict[str, LimitHit] = {}
 winners: dict[tuple[str, str], str] = {}  # by kernel and key
 totals: Counter[str] = Counter()
-on_work: Callable[[], object] = tuple  # is called after each compile, limit hit and tuning
+on_event: Callable[[], object] = tuple  # is called after each compile, limit hit and tuning
 declined: dict[str, str] = {}  # each patch's reason
 
 
@@ -40,7 +40,7 @@ def count(table: dict[str, Counter[str]], name: str, **amounts: Any) -> None:
         if name not in table and len(table) >= MOST_ENTRIES:
             name = OTHERS
         table.setdefault(name, Counter()).update(amounts)
-    on_work()
+    on_event()
 
 
 def note_compile_time(function: str | None, seconds: Any) -> None:
@@ -48,14 +48,14 @@ def note_compile_time(function: str | None, seconds: Any) -> None:
         totals["compile_seconds"] += seconds
         if function in functions:  # or else dynamo has only skipped a frame
             functions[function]["compile_seconds"] += seconds
-    on_work()
+    on_event()
 
 
 def note_winner(kernel: str, key: str, config: dict[str, Any]) -> None:
     with lock:
         if len(winners) < MOST_ENTRIES or (kernel, key) in winners:
             winners[kernel, key] = ", ".join(f"{name}={value}" for name, value in config.items() if value != "None")
-    on_work()
+    on_event()
 
 
 def scalar(value: Any) -> Scalar:

@@ -81,12 +81,16 @@ def require_rank_for_mpmd() -> None:
 def check(chosen: options.Options) -> None:
     """Raise if the rank is outside the world."""
     name, size_name, _ = _launcher() if chosen.rank_mode != "off" else _Launcher()
-    number, size = _number(name), _number(size_name)
+    number = _number(name)
+    size = _number(size_name)
     if chosen.rank is not None:
         # A launcher's size may count something else, such as the nodes that each start several ranks.
-        name, number, size = "AUTOPATCH_RANK", chosen.rank, None
+        name = "AUTOPATCH_RANK"
+        number = chosen.rank
+        size = None
     if chosen.world_size is not None:
-        size_name, size = "AUTOPATCH_WORLD_SIZE", chosen.world_size
+        size_name = "AUTOPATCH_WORLD_SIZE"
+        size = chosen.world_size
     if number is not None and size is not None and number >= size:
         raise AutopatchError(f"{name}={number} is outside {size_name}={size}: ranks go from 0 to {size - 1}")
 

@@ -42,7 +42,8 @@ def unstash(name: str) -> None:
 
 def swap_code(function: Any, donor: Any, edits: Edits) -> None:
     """For a function that dynamo knows by identity and that modules import by name: a new one would miss both."""
-    stock, function.__code__ = function.__code__, donor.__code__
+    stock = function.__code__
+    function.__code__ = donor.__code__
     edits.on_undo(lambda: setattr(function, "__code__", stock))
 
 

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import NamedTuple
 
-from .edits import NotNeeded, Untested
+from .edits import Untested
 
 
 def release(version: object) -> tuple[int, ...]:
@@ -27,10 +27,6 @@ class Span(NamedTuple):
     def holds(self) -> bool:
         """For the release that is imported."""
         return release(self.first) <= release(loaded(self.library)) <= release(self.last or "999")
-
-    def or_not_needed(self) -> None:
-        if not self.holds():
-            raise NotNeeded(f"only {self} needs it")
 
     def or_untested(self) -> None:
         if not self.holds():
@@ -79,7 +75,8 @@ def is_too_old(library: str) -> bool:
 
 def allocator_keys(torch_version: str) -> set[str] | None:
     """None for a release that we have not read."""
-    asked, (_, first, last) = release(torch_version), TESTED["torch"]
+    asked = release(torch_version)
+    (_, first, last) = TESTED["torch"]
     if not release(first) <= asked <= release(last) or re.search(r"dev|a\d", torch_version):
         return None
     return {key for since, keys in ALLOCATOR_KEYS.items() if release(since) <= asked for key in keys.split()}

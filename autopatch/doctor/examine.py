@@ -45,20 +45,20 @@ def examine(progress: Callable[[int, int], None]) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory(prefix="autopatch-doctor-") as scratch, ThreadPoolExecutor(3) as pool:
         off, on = (pool.submit(_run_probes, Path(scratch, side), tick) for side in ("off", "on"))
-        facts = _inspect(Path(scratch))
+        found = _inspect(Path(scratch))
         probes = _side_by_side(off.result(), on.result())
-    problems += (error for error in facts["errors"] if not any(error in known for known in problems))
+    problems += (error for error in found["errors"] if not any(error in known for known in problems))
     if hook["active"]:  # or each of these would only repeat that
-        problems += (_advice(probe, facts["patches"]) for probe in probes if probe["on"] == "fail")
+        problems += (_advice(probe, found["patches"]) for probe in probes if probe["on"] == "fail")
     return {
         "ok": not problems,
-        "versions": facts["versions"],
+        "versions": found["versions"],
         "hook": hook,
         "options": {name: os.environ[name] for name in options.VARIABLES if os.environ.get(name, "").strip()},
-        "patches": facts["patches"],
+        "patches": found["patches"],
         "probes": probes,
         "problems": problems,
-        "warnings": facts["warnings"] + _other_interpreter(),
+        "warnings": found["warnings"] + _other_interpreter(),
     }
 
 
@@ -107,7 +107,8 @@ def _other_interpreter() -> list[str]:
 def _run_child(module: str, environ: dict[str, str], on_line: Callable[[Any], None]) -> str:
     """Feed each JSON line of the child's output to `on_line`, and return how it ended, for results that never came."""
     code = f"import sys; sys.path.append(sys.argv[1]); from autopatch.doctor.{module} import main; main()"
-    command, last = [*_python(), "-c", code, str(_ROOT)], ""
+    command = [*_python(), "-c", code, str(_ROOT)]
+    last = ""
     with subprocess.Popen(
         command, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace"
     ) as child:
@@ -129,10 +130,10 @@ def _inspect(scratch: Path) -> dict[str, Any]:
     environ = {**os.environ, "AUTOPATCH_REPORT": "0", "TORCH_WARM_POOL": "0"}
     if environ.get("AUTOPATCH_STORE", "").strip().startswith("tcp://"):  # as rank 0 it would take the job's port
         environ["AUTOPATCH_STORE"] = f"file://{scratch / 'unused'}"
-    facts: dict[str, Any] = {}
-    last = _run_child("inspection", environ, facts.update)
+    found: dict[str, Any] = {}
+    last = _run_child("inspection", environ, found.update)
     broken = {"versions": {"autopatch": __version__}, "patches": [], "errors": [f"Importing torch failed: {last}"]}
-    return facts or {**broken, "warnings": []}
+    return found or {**broken, "warnings": []}
 
 
 def _run_probes(scratch: Path, tick: Callable[[], None]) -> dict[str, dict[str, str]]:

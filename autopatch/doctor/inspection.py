@@ -20,7 +20,7 @@ from autopatch.lifecycle.catalog import PATCHES
 
 
 def main() -> None:
-    facts: dict[str, Any] = {
+    findings: dict[str, Any] = {
         "versions": {"autopatch": __version__, "python": platform.python_version()},
         "patches": [],
         "errors": [],
@@ -30,34 +30,34 @@ def main() -> None:
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             kind = "errors" if record.levelno >= logging.ERROR else "warnings"
-            facts[kind].append(record.getMessage().removeprefix("autopatch: "))
+            findings[kind].append(record.getMessage().removeprefix("autopatch: "))
 
     logging.getLogger("autopatch").addHandler(Collector())
     try:
-        _load(facts)
+        _load(findings)
     except AutopatchError as error:
-        facts["errors"] += str(error).splitlines()
+        findings["errors"] += str(error).splitlines()
     except ImportError as error:
-        facts["errors"].append(f"torch cannot be imported by {sys.executable}: {error}. Install torch there.")
-    facts["patches"] = [patch._asdict() for patch in status()]
+        findings["errors"].append(f"torch cannot be imported by {sys.executable}: {error}. Install torch there.")
+    findings["patches"] = [patch._asdict() for patch in status()]
     if aside := [patch for patch in status() if patch.reason.startswith("not tested")]:
         names = ", ".join(patch.name for patch in aside)
-        facts["warnings"].append(f"These patches stand aside, {aside[0].reason}: {names}.")
-    facts["errors"] = list(dict.fromkeys(facts["errors"]))
-    facts["warnings"] = [warning for warning in facts["warnings"] if warning not in facts["errors"]]
-    print(json.dumps(facts))
+        findings["warnings"].append(f"These patches stand aside, {aside[0].reason}: {names}.")
+    findings["errors"] = list(dict.fromkeys(findings["errors"]))
+    findings["warnings"] = [warning for warning in findings["warnings"] if warning not in findings["errors"]]
+    print(json.dumps(findings))
 
 
-def _load(facts: dict[str, Any]) -> None:
+def _load(findings: dict[str, Any]) -> None:
     import torch
 
-    facts["versions"]["torch"] = str(torch.__version__)
-    facts["errors"] += _allocator_errors(torch)
+    findings["versions"]["torch"] = str(torch.__version__)
+    findings["errors"] += _allocator_errors(torch)
     for name in ("torch._dynamo", "wrapt", *(step.modules[0] for patch in PATCHES for step in patch.steps)):
         with suppress(ImportError):
             import_module(name)
     for name in ("triton", "wrapt"):
-        facts["versions"][name] = getattr(sys.modules.get(name), "__version__", None)
+        findings["versions"][name] = getattr(sys.modules.get(name), "__version__", None)
     if sys.modules.get("autopatch.patches.config.environment"):
         sys.modules["autopatch.patches.config.environment"].check_before_compile()
 

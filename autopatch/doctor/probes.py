@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 ENV_LIMIT = 300  # the doctor sets AUTOPATCH_ACCUMULATED_RECOMPILE_LIMIT to this
-_LONG, _BRIEF = 20, 0.4  # for what must happen, and for what a fix may rightly prevent
+_LONG = 20  # seconds, for what must happen
+_BRIEF = 0.4  # for what a fix may rightly prevent
 
 
 class Probe(NamedTuple):
@@ -38,7 +39,8 @@ class Gate:
     """Stops the first thread that arrives, until the `with` block ends."""
 
     def __init__(self) -> None:
-        self.reached, self.opened = threading.Event(), threading.Event()
+        self.reached = threading.Event()
+        self.opened = threading.Event()
 
     def park(self, value: Any = None) -> Any:
         if not self.reached.is_set():
@@ -130,7 +132,8 @@ def limit_from_environment() -> bool:
 def compile_once() -> bool:
     import torch
 
-    gate, graphs = Gate(), []
+    gate = Gate()
+    graphs = []
 
     def backend(graph: Any, inputs: Any) -> Any:
         graphs.append(graph)
@@ -188,7 +191,8 @@ def default_dtype() -> bool:
 def warm_call_during_trace() -> bool:
     import torch
 
-    gate, warm = Gate(), compiled("eager")
+    gate = Gate()
+    warm = compiled("eager")
     warm(torch.ones(2))
     trace = start(torch.fx.symbolic_trace, lambda x: gate.park(x))
     with gate:
@@ -210,7 +214,8 @@ def cudagraph_callers() -> bool | None:
 
     if not torch.cuda.is_available():
         return None
-    function, x = compiled("inductor", mode="reduce-overhead"), torch.zeros(8, device="cuda")
+    function = compiled("inductor", mode="reduce-overhead")
+    x = torch.zeros(8, device="cuda")
     for _ in range(4):
         mine = function(x)
     return bool(start(function, x + 10).result()[0] == 11 and mine[0] == 1)
@@ -222,7 +227,8 @@ def autotune_race() -> bool:
 
     gate = Gate()
     kernel = tuner(lambda x, n, B: gate.park(x).add_(1), restore_value=["x"])
-    mine, theirs = torch.tensor(100.0), torch.tensor(7000.0)
+    mine = torch.tensor(100.0)
+    theirs = torch.tensor(7000.0)
     calls = [start(kernel.run, mine, 1)]
     with gate:
         calls.append(start(kernel.run, theirs, 2))
@@ -233,7 +239,8 @@ def autotune_race() -> bool:
 @probe("A warm launch does not wait for a tuning", "autotune-fast-path")
 def warm_launch() -> bool:
     gate = Gate()
-    warm, cold = tuner(lambda x, n, B: "warm"), tuner(lambda x, n, B: gate.park())
+    warm = tuner(lambda x, n, B: "warm")
+    cold = tuner(lambda x, n, B: gate.park())
     warm.run(None, 1)
     start(cold.run, None, 1)
     with gate:
@@ -255,7 +262,8 @@ def adopted_winner() -> bool:
     def launch(x: Any, n: int, B: int) -> int:
         return B
 
-    first, second = tuner(launch, iter([2.0, 1.0]).__next__), tuner(launch, iter([1.0, 2.0]).__next__)
+    first = tuner(launch, iter([2.0, 1.0]).__next__)
+    second = tuner(launch, iter([1.0, 2.0]).__next__)
     return bool(first.run(None, 1) == second.run(None, 1))
 
 
@@ -284,7 +292,9 @@ def busy_cache() -> bool:
 def overlapping_traces() -> bool:
     import torch
 
-    stock, first, second = torch.nn.Module.__call__, Gate(), Gate()
+    stock = torch.nn.Module.__call__
+    first = Gate()
+    second = Gate()
     early = start(torch.fx.symbolic_trace, lambda x: first.park(x))
     with first:
         late = start(torch.fx.symbolic_trace, lambda x: second.park(x))
@@ -306,10 +316,12 @@ def late_compile() -> bool:
 
 def _run(one: Probe) -> None:
     try:
-        result, detail = {True: "pass", False: "fail", None: "skip"}[one.run()], ""
+        result = {True: "pass", False: "fail", None: "skip"}[one.run()]
+        detail = ""
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
-        result, detail = ("skip" if missing else "fail"), f"{type(error).__name__}: {error}".splitlines()[0]
+        result = "skip" if missing else "fail"
+        detail = f"{type(error).__name__}: {error}".splitlines()[0]
     os.write(1, (json.dumps({"probe": one.name, "result": result, "detail": detail}) + "\n").encode())
 
 

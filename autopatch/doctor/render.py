@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 WIDTH = 80
@@ -19,24 +21,57 @@ def render(findings: dict[str, Any], *, colour: bool) -> str:
         padding = " " * (width - len(word))
         return f"\x1b[{_COLOURS[word]}m{word}\x1b[0m{padding}" if colour and word in _COLOURS else word + padding
 
-    versions = ", ".join(f"{name} {version or 'not installed'}" for name, version in findings["versions"].items())
-    lines = [*_wrap(versions, "", ""), "", "Hook: " + paint("active" if findings["hook"]["active"] else "inactive")]
-    lines += _wrap(findings["hook"]["interpreter"])
-    lines += ["", "Options:" if findings["options"] else "Options: all at their defaults"]
-    for name, value in findings["options"].items():
-        lines += _wrap(f"{name}={value}")
-    lines += ["", "Patches:"]
-    for patch in findings["patches"]:
-        reason = _wrap(patch["reason"], " " * 36, " " * 36) or [""]
-        lines += [f"  {patch['name']:<23}{paint(patch['state'], 11)}{reason[0].strip()}", *reason[1:]]
-    lines += ["", f"{'Probes:':<54}{'off':<8}on"]
-    lines += (f"  {probe['title']:<52}{paint(probe['off'], 8)}{paint(probe['on'])}" for probe in findings["probes"])
-    for heading in ("warnings", "problems"):
+    sections = [
+        _verdict(findings),
+        _setup(findings, paint),
+        _patches(findings["patches"], paint),
+        _probes(findings["probes"], paint),
+    ]
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _verdict(findings: dict[str, Any]) -> Iterator[str]:
+    if not findings["ok"]:
+        yield "Something needs mending."
+    else:
+        yield "autopatch works, but see the warnings." if findings["warnings"] else "All is well."
+    for heading in ("problems", "warnings"):
         if findings[heading]:
-            lines += ["", f"{heading.capitalize()}:"]
+            yield from ("", f"{heading.capitalize()}:")
             for text in findings[heading]:
-                lines += _wrap(text, "  - ", "    ")
-    return "\n".join([*lines, "", "All is well." if findings["ok"] else "Something needs mending; see above."])
+                yield from _wrap(text, "  - ", "    ")
+
+
+def _setup(findings: dict[str, Any], paint: Callable[..., str]) -> Iterator[str]:
+    versions = ", ".join(f"{name} {version or 'not installed'}" for name, version in findings["versions"].items())
+    yield from _wrap(versions, "", "")
+    yield "Hook: " + paint("active" if findings["hook"]["active"] else "inactive")
+    yield from _wrap(findings["hook"]["interpreter"])
+    yield "Options:" if findings["options"] else "Options: all at their defaults"
+    for name, value in findings["options"].items():
+        yield from _wrap(f"{name}={value}")
+
+
+def _patches(patches: list[dict[str, str]], paint: Callable[..., str]) -> Iterator[str]:
+    """By state. A reason is shown only where a patch is needed and does not work."""
+    yield "Patches:"
+    for state in ("declined", "bypassed", "disabled", "applied", "waiting", "not needed"):
+        by_reason = defaultdict(list)
+        for patch in patches:
+            if patch["state"] == state:
+                reason = patch["reason"] if state in ("declined", "bypassed", "disabled") else ""
+                by_reason[reason].append(patch["name"])
+        for reason, names in by_reason.items():
+            indent = " " * 14
+            first, *rest = _wrap(", ".join(names) + (f" ({reason})" if reason else ""), indent, indent)
+            yield f"  {paint(state, 12)}{first.strip()}"
+            yield from rest
+
+
+def _probes(probes: list[dict[str, str]], paint: Callable[..., str]) -> Iterator[str]:
+    yield f"{'Probes:':<54}{'off':<8}on"
+    for probe in probes:
+        yield f"  {probe['title']:<52}{paint(probe['off'], 8)}{paint(probe['on'])}"
 
 
 def _wrap(text: str, first: str = "  ", rest: str = "  ") -> list[str]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from autopatch.core import versions
-from autopatch.core.options import Options
+from autopatch import pins
+from autopatch.core import options, versions
 
 
 class Step(NamedTuple):
@@ -13,21 +14,39 @@ class Step(NamedTuple):
     modules: tuple[str, ...]  # it runs once all of these have, and gets the first
 
 
+class Mode(NamedTuple):
+    """Something that the user asks for."""
+
+    text: str
+    is_on: Callable[[], bool]
+
+    def __str__(self) -> str:
+        return f"with {self.text}"
+
+
 class Patch(NamedTuple):
     name: str
     purpose: str
     changes: str  # upstream's names, for the reader
     steps: tuple[Step, ...]
-    needed: versions.Span | str = ""  # where, if not everywhere
+    needed: versions.Span | Mode | None = None  # if not always. Elsewhere its code is not even loaded
     requires: str | None = None
     is_opt_in: bool = False  # it has to guess, so it needs AUTOPATCH_ENABLE
 
-    def why_disabled(self, chosen: Options) -> str:
+    def why_disabled(self, chosen: options.Options) -> str:
         """Empty if it is not."""
         if self.name in chosen.disable:
             return "named in AUTOPATCH_DISABLE"
         if self.is_opt_in and self.name not in chosen.enable:
             return "opt-in: name it in AUTOPATCH_ENABLE"
+        return ""
+
+    def why_not_needed(self) -> str:
+        """Empty if it is needed. Ask once its targets are imported."""
+        if isinstance(self.needed, Mode) and not self.needed.is_on():
+            return f"only needed {self.needed}"
+        if isinstance(self.needed, versions.Span) and not self.needed.holds():
+            return f"only {self.needed} needs it"
         return ""
 
 
@@ -76,7 +95,6 @@ PATCHES = (
         "threads and pool tasks inherit settings",
         HELPERS,
         on("config.threads:apply_for_torch", CONFIG) + on("config.threads:apply_for_triton", "triton"),
-        "with `settings-store` or `triton-allocator`",
     ),
     Patch(
         "settings-compile",
@@ -117,7 +135,6 @@ PATCHES = (
         f"invoke_and_store_as_constant, pad_mm._should_pad, _should_pad_bench, {FRAMES}, {HELPERS}",
         on("dynamo.frames:for_random_streams", CONVERT_FRAME, "torch._dynamo")
         + on("dynamo.random_streams:wrap_inductors_draws", "torch._inductor.fx_passes.pad_mm"),
-        "with `AUTOPATCH_ENABLE=keep-random-streams`",
         is_opt_in=True,
     ),
     Patch(
@@ -158,7 +175,7 @@ PATCHES = (
         "dynamic-option",
         "dynamic= holds for the calling thread alone",
         f"ConfigModule._make_closure_patcher, user_override, {HELPERS}",
-        on("config.closure_patchers:apply_per_call", CONFIG, "torch._dynamo.eval_frame"),
+        on("compat.dynamic_option", CONFIG, "torch._dynamo.eval_frame"),
         versions.SETTINGS_PER_PROCESS,
     ),
     Patch(
@@ -173,7 +190,8 @@ PATCHES = (
         "is_compiling() and its kin are per thread",
         "is_compiling, is_exporting, is_fx_tracing, is_fx_symbolic_tracing, _compile_session_context, Tracer.trace, "
         + HELPERS,
-        on("compat.tracing_flags:apply_to_compiler", "torch.compiler") + on("fx.tracer:for_flags", SYMBOLIC_TRACE),
+        on("compat.tracing_flags:apply_to_compiler", "torch.compiler")
+        + on("compat.tracing_flags:apply_to_fx", SYMBOLIC_TRACE),
         versions.SHARED_TRACING_FLAGS,
     ),
     Patch(
@@ -186,7 +204,7 @@ PATCHES = (
         "inductor-turns",
         "threads can call inductor directly",
         "compile_fx, _compile_fx_inner, _AutogradBackwardCompiler.get_or_compile",
-        on("inductor.entry_points:for_turns", COMPILE_FX)
+        on("inductor.entry_points:for_lock", COMPILE_FX)
         + on("inductor.entry_points:for_backward", "torch._functorch._aot_autograd.runtime_wrappers"),
         requires="fx-turns",
     ),
@@ -201,13 +219,13 @@ PATCHES = (
         "a compile outlives an earlier one's thread",
         "_ensureCUDADeviceGuardSet",
         on("compat.fake_device_guard", "torch._subclasses.fake_tensor"),
-        f"{versions.DEVICE_GUARD_DIES_WITH_THREAD}, CUDA builds",
+        versions.DEVICE_GUARD_DIES_WITH_THREAD,
     ),
     Patch(
         "cudagraph-threads",
         "reduce-overhead works on any thread",
         f"cudagraph_trees.get_obj, {CAPTURES}",
-        on("cudagraphs.cold_steps:for_threads", TREES),
+        on("compat.cudagraph_threads", TREES),
         versions.CUDA_GRAPHS_ON_ONE_THREAD,
     ),
     Patch(
@@ -215,14 +233,14 @@ PATCHES = (
         "each caller of a CUDA graph gets its answer",
         "cudagraphify_impl, reset_cudagraph_trees, GenerationTracker.generation, clear, get_curr_generation, "
         + CAPTURES,
-        on("cudagraphs.cold_steps:for_sharing", TREES),
+        on("cudagraphs.sharing", TREES),
     ),
     Patch(
         "capture-turns",
         "a capture and a tuning do not overlap",
         f"torch.cuda.graph.__enter__, __exit__, CachingAutotuner.bench, {CAPTURES}",
-        on("cudagraphs.cold_steps:for_users_captures", "torch.cuda.graphs")
-        + on("cudagraphs.cold_steps:wrap_cold_steps", TREES)
+        on("cudagraphs.captures", "torch.cuda.graphs")
+        + on("cudagraphs.cold_steps:wrap", TREES)
         + on("inductor.autotuner:for_captures", HEURISTICS),
     ),
     Patch(
@@ -269,7 +287,7 @@ PATCHES = (
         "pins with no key hold under torch.compile",
         "TritonHOPifier.call_triton_kernel, FxGraphHashDetails.__init__",
         on("inductor.user_kernels", "torch._higher_order_ops.triton_kernel_wrap")
-        + on("inductor.cached_graphs:separate_keys", CODECACHE),
+        + on("inductor.graph_keys", CODECACHE),
     ),
     Patch(
         "inductor-choice",
@@ -285,8 +303,8 @@ PATCHES = (
         + on("inductor.timings:for_padding", "torch._inductor.fx_passes.pad_mm")
         + on("inductor.timings:for_multi_kernels", "torch._inductor.codegen.multi_kernel")
         + on("inductor.cached_graphs:check_cached", CODECACHE, "torch._inductor.output_code")
-        + on("inductor.cached_graphs:warn_of_timings", "torch._inductor.runtime.benchmarking"),
-        "with inductor pins, `AUTOPATCH_RECORD`, `AUTOPATCH_UNPINNED` or `spmd`",
+        + on("inductor.uncovered:warn_of_timings", "torch._inductor.runtime.benchmarking"),
+        Mode("inductor pins, AUTOPATCH_RECORD, AUTOPATCH_UNPINNED or spmd", pins.reach_inductor),
     ),
     Patch(
         "triton-allocator",
@@ -312,7 +330,7 @@ PATCHES = (
         "rank 0 serves a tcp:// store",
         "",
         on("distributed.rank_store", "torch.distributed"),
-        "with `AUTOPATCH_RANKS=spmd`",
+        Mode("AUTOPATCH_RANKS=spmd", lambda: options.current.rank_mode == "spmd"),
     ),
     Patch(
         "rank-caches",
@@ -322,7 +340,7 @@ PATCHES = (
         on("distributed.rank_caches:apply_to_distributed", "torch.distributed")
         + on("distributed.rank_caches:apply_to_inductor", "torch._inductor.runtime.cache_dir_utils")
         + on("triton.cache_io:for_rank_caches", "triton"),
-        "with `AUTOPATCH_RANKS=mpmd`",
+        Mode("AUTOPATCH_RANKS=mpmd", lambda: options.current.rank_mode == "mpmd"),
     ),
 )
 NAMES = tuple(patch.name for patch in PATCHES)

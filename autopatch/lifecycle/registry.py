@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from autopatch.core import edits, events, log, versions
 from autopatch.core.edits import Declined, Edits, NotNeeded, Untested
@@ -31,13 +32,27 @@ class _Progress:
         self.state: State = "waiting"
         self.reason = ""
 
+    def take(self, step: Step, apply: Callable[[Any, Edits], None]) -> None:
+        try:
+            apply(sys.modules[step.modules[0]], self.edits)
+        except NotNeeded as why:
+            if self.state == "waiting":
+                self.state = "not needed"
+                self.reason = str(why)
+        else:
+            self.state = "applied"
+            self.reason = self.patch.purpose
+        self.awaited.remove(step)
+
     def stop(self, state: State, reason: str) -> None:
         """End the patch whole, and with it those that build on it."""
         for other in _progress.values():
             if other.patch.requires == self.patch.name and other.state != "disabled":
                 other.stop(state, f"needs {self.patch.name}, which is {state}")
         self.edits.undo()
-        self.awaited, self.state, self.reason = [], state, reason
+        self.awaited = []
+        self.state = state
+        self.reason = reason
         if state == "declined":
             events.declined[self.patch.name] = reason
 
@@ -96,22 +111,13 @@ def _has_run(name: str) -> bool:
 
 
 def _attempt(progress: _Progress, step: Step, library: str) -> None:
-    name, (module, _, function) = progress.patch.name, step.function.partition(":")
     try:
         if versions.is_too_old(library):
             versions.TESTED[library].or_untested()
-        apply = getattr(
-            import_module(f"autopatch.patches.{module}"), function or "apply"
-        )  # outside the lock, as it may wait
+        apply = _load(progress.patch, step)  # outside the lock, as an import may wait
         with _lock:
             if step in progress.awaited:
-                try:
-                    apply(sys.modules[step.modules[0]], progress.edits)
-                    progress.state, progress.reason = "applied", progress.patch.purpose
-                except NotNeeded as why:
-                    if progress.state == "waiting":
-                        progress.state, progress.reason = "not needed", str(why)
-                progress.awaited.remove(step)
+                progress.take(step, apply)
     except Exception as error:  # anything that escapes would leave torch unimportable
         reason = str(error) if isinstance(error, Declined) else f"{type(error).__name__}: {error}"
         with _lock:
@@ -119,4 +125,16 @@ def _attempt(progress: _Progress, step: Step, library: str) -> None:
                 return
             progress.stop("declined", reason)
         if not isinstance(error, Untested):
+            name = progress.patch.name
             log.suspect_later(f"patch {name} declined: {reason}. To accept that, set AUTOPATCH_DISABLE={name}")
+
+
+def _load(patch: Patch, step: Step) -> Callable[[Any, Edits], None]:
+    if reason := patch.why_not_needed():
+
+        def not_needed(module: Any, edits: Edits) -> None:
+            raise NotNeeded(reason)
+
+        return not_needed
+    module, _, function = step.function.partition(":")
+    return getattr(import_module(f"autopatch.patches.{module}"), function or "apply")  # type: ignore[no-any-return]

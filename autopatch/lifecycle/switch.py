@@ -3,49 +3,53 @@
 from __future__ import annotations
 
 import sys
-from importlib import import_module
-from typing import Any
 
 from autopatch.core import log, options, ranks
 from autopatch.core.locks import Lock
 
-from . import allocator_conf, registry
+from . import allocator_conf, import_watcher, registry
 from .catalog import NAMES, PATCHES
 from .registry import PatchStatus
 
 _lock = Lock()
-_installed = False
+_is_installed = False
+_is_decided = False  # install() or uninstall() has run, so the hook has nothing left to do
 
-after_import = registry.advance  # the hook calls it, once a watched module has run
+exec_watched_module = import_watcher.exec_watched_module  # for the import that the hook has caught
+
+
+def install_for_hook() -> None:
+    if not _is_decided:
+        install()
 
 
 def install() -> None:
-    global _installed
+    global _is_installed, _is_decided
     with _lock:
-        if _installed:
+        if _is_installed:
             return
-        options.current = chosen = options.parse(NAMES)
+        chosen = options.current = options.parse(NAMES)
         if chosen.enabled:
             log.reset(be_strict=chosen.strict)
             _check_environment(chosen)
             registry.start(chosen)
-            _watch_imports()
-            _installed = True
+            import_watcher.start()
+            _is_installed = True
             if chosen.report:
                 from autopatch.reports import writer
 
-                writer.arrange()
-        _disarm_hook()
+                writer.arrange(registry.statuses)
+        _is_decided = True
     registry.advance()
 
 
 def uninstall() -> None:
-    global _installed
+    global _is_installed, _is_decided
     with _lock:
-        _disarm_hook()
+        _is_decided = True
         registry.stop()
         options.current = options.Options()
-        _installed = False
+        _is_installed = False
 
 
 def is_enabled() -> bool:
@@ -53,10 +57,11 @@ def is_enabled() -> bool:
 
 
 def status() -> list[PatchStatus]:
-    if _installed:
+    if _is_installed:
         return registry.statuses()
     chosen = options.parse(NAMES)
-    if not chosen.enabled or not getattr(sys.modules.get("_autopatch_hook"), "armed", False):
+    will_install = not _is_decided and getattr(sys.modules.get("_autopatch_hook"), "armed", False)
+    if not (chosen.enabled and will_install):
         reason = "autopatch is not installed in this interpreter" if chosen.enabled else "AUTOPATCH=0"
         return [PatchStatus(name, "disabled", reason) for name in NAMES]
     return [
@@ -75,17 +80,3 @@ def _check_environment(chosen: options.Options) -> None:
         from autopatch.pins import in_force
 
         in_force.load(chosen)
-
-
-def _watch_imports() -> None:
-    hook: Any = sys.modules.get("_autopatch_hook") or import_module("sitecustomize_hook._autopatch_hook")
-    hook.watched.update(name for patch in PATCHES for step in patch.steps for name in step.modules)
-    hook.armed = False
-    if sys.meta_path[0] is not hook.finder:  # in front, we see a module after other libraries' hooks have changed it
-        sys.meta_path.insert(0, hook.finder)
-
-
-def _disarm_hook() -> None:
-    # The finder stays on sys.meta_path: removing it could make another thread's import skip a finder.
-    if hook := sys.modules.get("_autopatch_hook"):
-        vars(hook)["armed"] = False

@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autopatch.core import log, options
 
-from . import stores
-from .launch import Fits, Items, Launch, Question
+from .launch import ChoiceKey, Fits, Items, Launch
 from .pin_file import parse_items
+
+if TYPE_CHECKING:
+    from .stores import Connection
 
 
 def look_up(launch: Launch) -> int | None:
@@ -24,12 +26,12 @@ def publish(launch: Launch, config: Items) -> int | None:
     return _place(launch, config)
 
 
-def look_up_answer(question: Question, fits: Fits) -> Items | None:
-    return _answer(question, None, fits)
+def look_up_answer(choice: ChoiceKey, fits: Fits) -> Items | None:
+    return _answer(choice, None, fits)
 
 
-def publish_answer(question: Question, config: Items, fits: Fits) -> Items | None:
-    return _answer(question, config, fits)
+def publish_answer(choice: ChoiceKey, config: Items, fits: Fits) -> Items | None:
+    return _answer(choice, config, fits)
 
 
 def _place(launch: Launch, offer: Items | None) -> int | None:
@@ -44,33 +46,41 @@ def _place(launch: Launch, offer: Items | None) -> int | None:
             "pruning on this rank, which uses its own",
             topic=("pruned winner", launch.kernel),
         )
-    elif connection := stores.connection():
+    elif connection := _connection():
         connection.give_up(f"its entry for {launch.kernel} is not a config of that kernel")
     return None
 
 
-def _answer(question: Question, offer: Items | None, fits: Fits) -> Items | None:
-    if (entry := _exchange((question.id, question.device), offer)) is None:
+def _answer(choice: ChoiceKey, offer: Items | None, fits: Fits) -> Items | None:
+    if (entry := _exchange((choice.id, choice.device), offer)) is None:
         return None
     config: Items = ()
     with suppress(ValueError, RecursionError):
         config = parse_items(json.loads(entry), "config")
     if config and fits(config):
         return config
-    log.suspect(f"another rank's winner for {question} does not fit on this rank, which uses its own", "misfit")
+    log.suspect(f"another rank's winner for {choice} does not fit on this rank, which uses its own", "misfit")
     return None
 
 
-def _exchange(facts: Any, offer: Items | None) -> bytes | None:
-    """The store's entry for these facts, unless it is our offer."""
-    connection = stores.connection() if options.current.rank_mode == "spmd" else None
+def _exchange(identity: Any, offer: Items | None) -> bytes | None:
+    """The store's entry for this identity, unless it is our offer."""
+    connection = _connection()
     if connection is None:
         return None
-    key = "autopatch/1/" + hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    key = "autopatch/1/" + hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     if offer is None:
         return connection.call(lambda store: store.get(key) if store.check([key]) else None)
     entry: bytes | None = connection.call(lambda store: store.compare_set(key, "", _encode(offer).decode()))
     return None if entry == _encode(offer) else entry
+
+
+def _connection() -> Connection | None:
+    if options.current.rank_mode != "spmd":
+        return None
+    from . import stores
+
+    return stores.connection()
 
 
 def _encode(config: Items) -> bytes:

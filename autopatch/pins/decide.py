@@ -1,17 +1,17 @@
-"""The door to this folder: first a pin, then AUTOPATCH_UNPINNED, then a peer's winner, or else tune and say who won.
+"""The entry point: first a pin, then AUTOPATCH_UNPINNED, then a peer's winner, or else tune and say who won.
 
-A Launch, which has a grid, goes through `choose` and `settle`. A Question goes through `ask` and `tell`.
+A Launch, which has a grid, goes through `choose` and `publish`. A ChoiceKey goes through `ask` and `tell`.
 """
 
 from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from autopatch import AutopatchError
+from autopatch import AutopatchError, pins
 from autopatch.core import log, options
 
-from . import agreement, in_force, record
-from .launch import UNSET, Fits, Items, Launch, Question
+from . import agreement, in_force
+from .launch import UNSET, ChoiceKey, Fits, Items, Launch
 from .pin_file import Pin
 
 How = Literal["pinned", "adopted", "first"]
@@ -25,18 +25,6 @@ class Answer(NamedTuple):
 class Choice(NamedTuple):
     how: How
     places: list[int]  # in `launch.valid`. The first that can run is meant
-
-
-def asked_for(*, pins_too: bool = True) -> list[str]:
-    """What the user has asked of this folder. With nothing, there is no need to describe a launch."""
-    chosen = options.current
-    modes = {
-        "pins": pins_too and in_force.exist(),
-        f"AUTOPATCH_UNPINNED={chosen.unpinned}": chosen.unpinned == "first" or (pins_too and chosen.unpinned != "tune"),
-        "AUTOPATCH_RECORD": chosen.record,
-        "AUTOPATCH_RANKS=spmd": chosen.rank_mode == "spmd",
-    }
-    return [mode for mode, on in modes.items() if on]
 
 
 def pinned(launch: Launch) -> int | None:
@@ -61,53 +49,53 @@ def choose(launch: Launch) -> Choice | None:
     return None
 
 
-def settle(launch: Launch, winner: Items) -> int | None:
+def publish(launch: Launch, winner: Items) -> int | None:
     """The config to launch with instead of the winner, if another rank has published one."""
     place = agreement.publish(launch, winner)
     _record(launch, winner if place is None else launch.valid[place])
     return place
 
 
-def ask(question: Question, fits: Fits) -> Answer | None:
+def ask(choice: ChoiceKey, fits: Fits) -> Answer | None:
     """None means: tune."""
     chosen = options.current
-    if (config := in_force.answer(question, fits)) is not None:
+    if (config := in_force.answer(choice, fits)) is not None:
         return Answer("pinned", config)
-    if chosen.unpinned == "error" and (in_force.cover_inductor or not question.generated):
+    if chosen.unpinned == "error" and (pins.cover_inductor or not choice.generated):
         raise AutopatchError(
-            f"no pin for {question} under torch.compile, and AUTOPATCH_UNPINNED=error. "
+            f"no pin for {choice} under torch.compile, and AUTOPATCH_UNPINNED=error. "
             "AUTOPATCH_RECORD=FILE records pins."
         )
     if chosen.unpinned == "first":
         return Answer("first", ())
-    if in_force.cover_inductor and not chosen.record:
+    if pins.cover_inductor and not chosen.record:
         log.warn_once(
-            f"the pin files have no pin for {question}, so timing decides it, and any other such choice. "
+            f"the pin files have no pin for {choice}, so timing decides it, and any other such choice. "
             "After a change of torch, the model or the GPU, record again.",
-            topic="unpinned question",
+            topic="unpinned choice",
         )
-    if (config := agreement.look_up_answer(question, fits)) is not None:
-        _record_answer(question, config)
+    if (config := agreement.look_up_answer(choice, fits)) is not None:
+        _record_answer(choice, config)
         return Answer("adopted", config)
     return None
 
 
-def is_answered(question: Question, fits: Fits) -> bool:
+def is_answered(choice: ChoiceKey, fits: Fits) -> bool:
     """Whether `ask` will spare the tuning."""
     first = options.current.unpinned == "first"
-    return first or bool(in_force.answer(question, fits) or agreement.look_up_answer(question, fits))
+    return first or bool(in_force.answer(choice, fits) or agreement.look_up_answer(choice, fits))
 
 
-def tell(question: Question, winner: Items, fits: Fits) -> Items:
-    """What to go on with. Later questions depend on this answer, so a recording follows what its file has already."""
-    agreed = agreement.publish_answer(question, winner, fits) or winner
-    recorded = _record_answer(question, agreed)
+def tell(choice: ChoiceKey, winner: Items, fits: Fits) -> Items:
+    """What to go on with. Later choices depend on this answer, so a recording follows what its file has already."""
+    agreed = agreement.publish_answer(choice, winner, fits) or winner
+    recorded = _record_answer(choice, agreed)
     follows_file = recorded != agreed and options.current.rank_mode != "spmd" and fits(recorded)
     return recorded if follows_file else agreed
 
 
-def _record_answer(question: Question, config: Items) -> Items:
-    return _add(Pin(question.name, config, device=question.device, id=question.id)).config
+def _record_answer(choice: ChoiceKey, config: Items) -> Items:
+    return _add(Pin(choice.name, config, device=choice.device, id=choice.id)).config
 
 
 def _record(launch: Launch, config: Items) -> None:
@@ -120,6 +108,8 @@ def _record(launch: Launch, config: Items) -> None:
 
 def _add(pin: Pin) -> Pin:
     if path := options.current.record:
+        from . import record
+
         try:
             return record.add(path, pin)
         except (OSError, AutopatchError) as error:  # a full disk should not end a training run

@@ -8,37 +8,42 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from autopatch import AutopatchError
+from autopatch import AutopatchError, pins
 from autopatch.core import log
 from autopatch.core.options import Options
 
-from . import pin_file, record
-from .launch import Fits, Items, Launch, Question, has_values
+from . import pin_file
+from .launch import ChoiceKey, Fits, Items, Launch, has_values
 from .pin_file import Pin, render_items
 from .pin_table import PinTable
 
-from_files, from_code = PinTable(), PinTable()
+from_files = PinTable()
+from_code = PinTable()
 by_function: weakref.WeakKeyDictionary[Any, Pin] = weakref.WeakKeyDictionary()
 _matched: set[Pin] = set()
-cover_inductor = False
 _digest_of_files = ""
 
 
 def load(options: Options) -> None:
-    global from_files, cover_inductor, _digest_of_files
+    global from_files, _digest_of_files
     if options.record:
+        from . import record
+
         record.check(options.record)
     # A run may replay the file that it records to, and the first such run finds nothing there.
     paths = [
         path for path in options.pins if path != options.record or (os.path.exists(path) and os.path.getsize(path))
     ]
     from_files = PinTable(pin for path in paths for pin in pin_file.load(path))
-    cover_inductor = any(pin.id for pin in from_files.pins.values())
+    pins.cover_inductor = any(pin.id for pin in from_files.pins.values())
     _digest_of_files = _digest(from_files.pins.values())
 
 
-def exist() -> bool:
+def _exist() -> bool:
     return bool(from_files.pins or from_code.pins or by_function)
+
+
+pins.exist = _exist
 
 
 def digest() -> str:
@@ -46,16 +51,16 @@ def digest() -> str:
     return _digest_of_files + _digest([*from_code.pins.values(), *by_function.values()])
 
 
-def _digest(pins: Iterable[Pin]) -> str:
-    return hashlib.sha256("".join(sorted(repr((pin.selector, pin.config)) for pin in pins)).encode()).hexdigest()
+def _digest(some: Iterable[Pin]) -> str:
+    return hashlib.sha256("".join(sorted(repr((pin.selector, pin.config)) for pin in some)).encode()).hexdigest()
 
 
-def answer(question: Question, fits: Fits) -> Items | None:
-    pin = from_files.pins.get((question.id, question.device)) or from_files.pins.get((question.id, None))
+def answer(choice: ChoiceKey, fits: Fits) -> Items | None:
+    pin = from_files.pins.get((choice.id, choice.device)) or from_files.pins.get((choice.id, None))
     if pin is None:
         return None
     if not fits(pin.config):
-        log.suspect(f"{pin} is not used: {render_items(pin.config)} does not fit {question}")
+        log.suspect(f"{pin} is not used: {render_items(pin.config)} does not fit {choice}")
         return None
     _matched.add(pin)
     return pin.config
@@ -88,8 +93,8 @@ def find(launch: Launch) -> int | None:
 
 
 def unmatched() -> list[Pin]:
-    pins = [*from_files.pins.values(), *from_code.pins.values(), *by_function.values()]
-    return [pin for pin in pins if pin not in _matched]
+    every = [*from_files.pins.values(), *from_code.pins.values(), *by_function.values()]
+    return [pin for pin in every if pin not in _matched]
 
 
 def require_in_grid(pin: Pin, kernel: str, grid: list[Items]) -> None:

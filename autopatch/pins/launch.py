@@ -21,7 +21,7 @@ class Launch(NamedTuple):
     valid: list[Items]  # what the kernel's own pruning leaves, in the grid's order. Answers are places in this list
 
 
-class Question(NamedTuple):
+class ChoiceKey(NamedTuple):
     """A choice that inductor makes. Its answers are not a closed list, so the asker says which of them fit."""
 
     name: str  # for the reader

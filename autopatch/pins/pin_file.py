@@ -136,7 +136,8 @@ def _parse_pin(table: dict[str, Any], where: str) -> Pin:
 
 def _parse_inductor_pin(table: dict[str, Any], where: str) -> Pin:
     _check_fields(table, ("name", "id", "device", "config"))
-    identity, name = table.get("id"), table.get("name", "inductor")
+    identity = table.get("id")
+    name = table.get("name", "inductor")
     if not isinstance(identity, str) or not identity.strip():
         raise ValueError("id must be the text that AUTOPATCH_RECORD wrote")
     if not isinstance(name, str):

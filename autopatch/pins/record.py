@@ -26,7 +26,9 @@ class _Seen:
 
     def __init__(self) -> None:
         self.pins: dict[tuple[Any, ...], Pin] = {}
-        self.version, self.size, self.ending = 1, 0, b""
+        self.version = 1
+        self.size = 0
+        self.ending = b""
 
     def catch_up(self, path: str) -> bool:
         """Read what others have appended. False if the file has changed in another way."""
@@ -42,7 +44,8 @@ class _Seen:
         for pin in pins:
             self.pins.setdefault(pin.selector, pin)
             self.version = max(self.version, pin.version)
-        self.size, self.ending = self.size + len(data), (self.ending + data)[-APPENDED_FROM:]
+        self.size = self.size + len(data)
+        self.ending = (self.ending + data)[-APPENDED_FROM:]
 
 
 _seen: defaultdict[str, _Seen] = defaultdict(_Seen)

@@ -23,7 +23,10 @@ _NORMAL_DELAY = 0.1  # a call that takes no longer costs no patience
 
 class Connection:
     def __init__(self, name: str, open_store: Callable[[], Any], address: Any = None, *, keep: bool = True) -> None:
-        self.name, self._open, self._address, self._keep = name, open_store, address, keep
+        self.name = name
+        self._open = open_store
+        self._address = address
+        self._keep = keep
         self._store: Any = None
         self._patience = PATIENCE
         self.failed = False
@@ -44,7 +47,8 @@ class Connection:
                 outcome.append(error)
 
         # A stalled server outlasts the store's own timeout, so the deadline comes from outside the call.
-        helper, start = threading.Thread(target=work, name="autopatch-store", daemon=True), time.monotonic()
+        helper = threading.Thread(target=work, name="autopatch-store", daemon=True)
+        start = time.monotonic()
         helper.start()
         helper.join(self._patience + _NORMAL_DELAY)
         self._patience -= max(0.0, time.monotonic() - start - _NORMAL_DELAY)
@@ -93,7 +97,8 @@ def connection() -> Connection | None:
         )
         return None
     if _group() is not distributed.group.WORLD:
-        _connection, _group = _connect_to_group(distributed), weakref.ref(distributed.group.WORLD)
+        _connection = _connect_to_group(distributed)
+        _group = weakref.ref(distributed.group.WORLD)
     return _connection
 
 
@@ -146,7 +151,8 @@ def serve(distributed: Any) -> None:
 
 def forget() -> None:
     global _connection, _group
-    _connection, _group = None, type(None)
+    _connection = None
+    _group = type(None)
 
 
 def _forget_parents_sockets() -> None:

@@ -41,7 +41,8 @@ class ReportFile:
                 out.write(text)
 
     def _replace(self, wanted: str, text: str, report: Report, *, is_idle: bool) -> None:
-        folder, (stem, ending) = os.path.dirname(wanted), os.path.splitext(wanted)
+        folder = os.path.dirname(wanted)
+        (stem, ending) = os.path.splitext(wanted)
         os.makedirs(folder, exist_ok=True)
         draft = os.path.join(folder, f".autopatch-{report['host']}-{report['pid']}")
         try:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-_MOST_ROWS, _MOST_NAMES = 10, 6
+_MOST_ROWS = 10
+_MOST_NAMES = 6
 
 
 def render(job: dict[str, Any]) -> str:

@@ -6,12 +6,12 @@ import multiprocessing
 import os
 import socket
 from collections import Counter
+from collections.abc import Sequence
 from typing import TypedDict
 
 from autopatch import __version__
 from autopatch.core import events, ranks, versions
 from autopatch.core.events import LimitHit, Scalar
-from autopatch.lifecycle import registry
 from autopatch.patches.config.assignments import private_assignments
 from autopatch.patches.config.explain import changed_settings
 from autopatch.pins import in_force
@@ -71,7 +71,7 @@ class Report(TypedDict):
     unmatched_pins: list[str]
 
 
-def build(patches: list[registry.PatchStatus]) -> Report:
+def build(patches: Sequence[tuple[str, str, str]]) -> Report:
     with events.lock:
         functions = [_function(name, counts) for name, counts in events.functions.items()]
         kernels = [_kernel(name, counts) for name, counts in events.kernels.items()]

@@ -8,7 +8,8 @@ from typing import Any
 from autopatch import AutopatchError
 
 _LARGEST_FILE = 64 * 1024 * 1024
-_NUMBER, _SCALAR = (int, float), (bool, int, float, str, type(None))
+_NUMBER = (int, float)
+_SCALAR = (bool, int, float, str, type(None))
 # What we read of a report. A list holds the shape of its items.
 _SHAPE: dict[str, Any] = {
     "version": str,

@@ -7,12 +7,12 @@ import multiprocessing.util
 import os
 import sys
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from autopatch.core import events, log, options
 from autopatch.core.locks import Lock, after_fork
 from autopatch.core.native_threads import start_native_thread
-from autopatch.lifecycle import registry
 
 from . import files, process
 
@@ -60,27 +60,30 @@ class _Writer:
                     log.warn_once(f"AUTOPATCH_REPORT: cannot write {destination}: {cause}", topic="report")
 
     def _write(self, destination: str, *, is_last: bool) -> None:
-        facts = process.build(registry.statuses())
-        self.rank = facts["rank"] = self.rank if facts["rank"] is None else facts["rank"]  # it outlasts its group
-        is_idle = not (facts["functions"] or facts["kernels"])
+        report = process.build(_patch_statuses())
+        self.rank = report["rank"] = self.rank if report["rank"] is None else report["rank"]  # it outlasts its group
+        is_idle = not (report["functions"] or report["kernels"])
         if is_idle and (os.environ.get(_OWNER) != str(os.getpid()) or multiprocessing.parent_process() is not None):
             return
         if destination == options.STDERR:
-            print(process.summary(facts), file=sys.stderr, flush=True)
+            print(process.summary(report), file=sys.stderr, flush=True)
             return
         if self.file is None or self.file.pattern != destination:
             self.file = files.ReportFile(destination)
-        self.file.write(facts, is_idle=is_idle, is_last=is_last)
+        self.file.write(report, is_idle=is_idle, is_last=is_last)
 
 
+_patch_statuses: Callable[[], Sequence[tuple[str, str, str]]] = list
 _writer = _Writer()
 after_fork(_writer.__init__)  # type: ignore[misc]
 
 
-def arrange() -> None:
+def arrange(patch_statuses: Callable[[], Sequence[tuple[str, str, str]]]) -> None:
+    global _patch_statuses
+    _patch_statuses = patch_statuses
     os.environ.setdefault(_OWNER, str(os.getpid()))
     files.begin_job()
-    events.on_work = _notice
+    events.on_event = _notice
     atexit.register(_end)
     # A forked child of multiprocessing leaves without running atexit.
     multiprocessing.util.register_after_fork(_end, _at_worker_exit)

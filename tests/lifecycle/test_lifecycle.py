@@ -103,3 +103,17 @@ def test_each_patch_can_be_left_out(patch):
     kernel = tuned()
     assert (kernel.run(None, 1), kernel.run(None, 1), len(kernel.timed)) == (32, 32, 3)
     assert hasattr(triton.runtime.Autotuner.run, "serialized") == (patch.name != "autotune-lock")
+
+
+@pytest.mark.slow
+def test_a_default_compile_loads_no_optional_feature_and_at_most_6000_lines():
+    code = """
+        import sys, torch, triton
+        torch.compile(lambda x: x.view(2))(torch.ones(2))
+        ours = {name: module for name, module in sys.modules.items() if "autopatch" in name}
+        print({name: len(open(module.__file__).readlines()) for name, module in ours.items()})
+    """
+    lines = eval(python(code).stdout)
+    optional = ("reports", "doctor", "distributed", "decide", "in_force", "pin_file", "record", "stores", "random")
+    assert [name for name in lines if any(word in name for word in optional)] == []
+    assert 1000 < sum(lines.values()) <= 6000, lines

@@ -11,7 +11,6 @@ from torch_support import everything_patchable, new_function, tuned
 
 import autopatch
 from autopatch.core import edits
-from autopatch.core.versions import Span
 from autopatch.lifecycle.catalog import NAMES, PATCHES
 
 each_patch = pytest.mark.parametrize("patch", PATCHES, ids=NAMES)
@@ -31,8 +30,8 @@ def start_with(patch):
 def test_the_catalog_says_what_a_patch_changes_and_where(patch):
     start_with(patch)
     assert {change.name for change in changes_of(patch.name)} <= set(re.findall(r"\w+", patch.changes))
-    if isinstance(patch.needed, Span) or not patch.needed:
-        assert states()[patch.name] == ("applied" if not patch.needed or patch.needed.holds() else "not needed")
+    if patch.name not in ("settings-threads", "fake-device-guard"):  # these look for themselves too
+        assert states()[patch.name] == ("not needed" if patch.why_not_needed() else "applied")
 
 
 @each_patch

@@ -16,7 +16,7 @@ import torch
 from support import LONG, Pause, Task, on_thread, restart
 from torch._dynamo import config as dynamo
 from torch._inductor import config as inductor
-from torch_support import per_context
+from torch_support import backward_on_autograds_thread, per_context
 
 pytestmark = per_context
 
@@ -127,24 +127,8 @@ def test_any_asyncio_task_of_the_main_thread_assigns_for_all():
 def test_autograd_engine_thread_sees_the_main_thread():
     seen = {}
 
-    class Nested(torch.autograd.Function):
-        """Deep enough, the engine continues on a C++ thread of its own."""
-
-        @staticmethod
-        def forward(ctx, x, depth):
-            ctx.depth = depth
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            seen[threading.get_ident()] = limit()
-            if ctx.depth:
-                with torch.enable_grad():
-                    Nested.apply(torch.ones((), requires_grad=True), ctx.depth - 1).backward()
-            return grad, None
-
     assign(40)
-    Nested.apply(torch.ones((), requires_grad=True), 70).backward()
+    backward_on_autograds_thread(lambda: seen.update({threading.get_ident(): limit()}))
     assert list(seen.values()) == [40, 40]
 
 

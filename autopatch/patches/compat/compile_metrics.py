@@ -1,21 +1,24 @@
-"""Patch `compile-metrics`: each compile keeps its own metrics, as each thread does from torch 2.11.
+"""Patch `compile-metrics`: a graph's first backward pass can overlap other compiles.
 
-A graph's first backward pass compiles it, outside dynamo's lock. If that overlaps another compile, both write
-the same metrics, and torch raises.
+Upstream: that pass compiles outside dynamo's lock. Two compiles then write the same metrics, and torch raises.
+Patch: each compile keeps its own metrics, as each thread does from torch 2.11.
+Fallback: declines if `get_metrics_context` does not return the global that we know.
+Remove when: torch 2.10 is no longer supported.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from autopatch.core.edits import Declined, Edits, NotNeeded, expect, expect_function
+from autopatch.core.edits import Declined, Edits, expect, expect_function
 from autopatch.core.scopes import Scope, own_scopes, scope_value
 from autopatch.patches.config.threads import follow_helpers
 
 
 class _MetricsOfThisCompile:
     def __init__(self, utils: Any) -> None:
-        self._utils, self._idle = utils, utils._METRICS_CONTEXT
+        self._utils = utils
+        self._idle = utils._METRICS_CONTEXT
 
     def __getattr__(self, name: str) -> Any:
         return getattr(scope_value(self, self._idle), name)
@@ -34,8 +37,6 @@ class _MetricsOfThisCompile:
 
 
 def apply(utils: Any, edits: Edits) -> None:
-    if hasattr(utils, "_metrics_context_tls"):
-        raise NotNeeded("compile metrics are per thread in this torch")
     expect(utils, "_METRICS_CONTEXT", "MetricsContext", "record_compilation_metrics")
     if expect_function(utils, "get_metrics_context")() is not utils._METRICS_CONTEXT:
         raise Declined("get_metrics_context does not return _METRICS_CONTEXT")

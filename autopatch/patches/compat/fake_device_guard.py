@@ -1,7 +1,10 @@
 """Patch `fake-device-guard`: a compile does not crash because the thread of an earlier one has ended.
 
-With no GPU in sight, a CUDA build of torch 2.10 or 2.11 gives the whole process a stand-in device guard. It belongs
-to the first thread that compiles, and is freed with it. So a thread that never ends makes it in a worker's place.
+Upstream: with no GPU in sight, a CUDA build gives the whole process a placeholder device guard. It belongs to the first
+thread that compiles, and is freed with it.
+Patch: a thread that never ends makes it in a worker's place.
+Fallback: if no thread can start, it is made as on stock.
+Remove when: torch 2.11 is no longer supported.
 """
 
 from __future__ import annotations
@@ -14,15 +17,15 @@ from functools import partial
 from queue import Empty
 from typing import Any
 
-from autopatch.core import locks, versions
+from autopatch.core import locks
 from autopatch.core.edits import Edits, NotNeeded, expect_function
 from autopatch.core.native_threads import start_native_thread
 
 
 def apply(_: Any, edits: Edits) -> None:
     torch = sys.modules["torch"]
-    if not versions.DEVICE_GUARD_DIES_WITH_THREAD.holds() or not torch.backends.cuda.is_built():
-        raise NotNeeded("no thread owns a device guard in this torch")
+    if not torch.backends.cuda.is_built():
+        raise NotNeeded("only CUDA builds have that guard")
     ensure_guard = expect_function(torch._C, "_ensureCUDADeviceGuardSet")
     has_lasting_owner = False
 

@@ -1,7 +1,10 @@
 """Patch `fullgraph-count`: a warm `fullgraph=True` call does not fail with "found no compiled frames".
 
-In torch 2.12 to 2.14, one call at a time counts its frames in a process-wide counter. It switches the counter
-off twice, and the second time may hit another thread's count. So only the thread that counts may switch it off.
+Upstream: one call at a time counts its frames in a process-wide counter. It switches the counter off twice, and the
+second time may hit another thread's count.
+Patch: only the thread that counts may switch it off.
+Fallback: declines if the counter's setter is missing.
+Remove when: torch 2.14 is no longer supported.
 """
 
 from __future__ import annotations
@@ -9,14 +12,12 @@ from __future__ import annotations
 from threading import get_ident
 from typing import Any
 
-from autopatch.core import versions
 from autopatch.core.edits import Edits, expect_function
 
 _OFF = -1
 
 
 def apply(eval_frame: Any, edits: Edits) -> None:
-    versions.SHARED_FRAME_COUNT.or_not_needed()
     swap = expect_function(eval_frame, "set_fullgraph_compiled_frame_count")
     counting_thread: int | None = None
 

@@ -1,6 +1,10 @@
 """Patch `tracing-flags`: "am I compiling, exporting or FX-tracing?" is answered for the thread that asks.
 
-One patch for all of them: on torch 2.13 the leaking compile flag is what hides the leaking FX flag.
+Upstream: those flags are process-wide, so one thread's trace makes another's warm call raise. On torch 2.13 the leaking
+compile flag is what hides the leaking FX flag, so one patch covers all of them.
+Patch: each flag is a scope value, which helpers share.
+Fallback: declines if a reader does not read the flag that we know.
+Remove when: torch 2.15 is no longer supported.
 """
 
 from __future__ import annotations
@@ -15,7 +19,7 @@ from autopatch.core import unsafe
 from autopatch.core.edits import Declined, Edits, NotNeeded, expect, expect_function
 from autopatch.core.scopes import Scope, assign_scope_value, scope_value
 from autopatch.patches.config.threads import follow_helpers
-from autopatch.patches.fx import traces
+from autopatch.patches.fx import tracer, traces
 
 # The scopes in the process that have set a flag. Each warm call reads flags several times, and mostly this is empty.
 _autopatch_scopes: set[Scope] = set()
@@ -92,6 +96,8 @@ def apply_to_fx(symbolic_trace: Any, edits: Edits) -> None:
     _take_over(symbolic_trace, edits, _is_fx_tracing_flag=is_fx_tracing)
     if hasattr(symbolic_trace, "is_fx_symbolic_tracing"):
         _give_code(symbolic_trace, "_is_fx_tracing_flag", is_fx_symbolic_tracing, edits)
+    tracer.inner_steps[edits.patch] = partial(run_with_flag, "_is_fx_tracing_flag")
+    tracer.wrap(symbolic_trace, edits)
 
 
 def _take_over(module: Any, edits: Edits, **readers: Any) -> None:

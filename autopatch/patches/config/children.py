@@ -1,7 +1,10 @@
 """Patch `settings-children`: a spawned child begins with the scalars that its starter assigned.
 
-They go with the data that multiprocessing sends ahead of the child's main module, and end in torch's slot for defaults
-from the environment. So they rank below all that the child assigns, whenever it does.
+Upstream: a child that multiprocessing spawns imports torch afresh, with every setting at its default.
+Patch: the values go with the data that multiprocessing sends ahead of the child's main module, and end in torch's slot
+for defaults from the environment. So they rank below all that the child assigns, whenever it does.
+Fallback: declines if `get_preparation_data` or `prepare` has changed shape.
+Remove when: torch passes its settings to spawned processes.
 """
 
 from __future__ import annotations
@@ -112,7 +115,8 @@ def _fill(module: Any, edits: Edits) -> None:
 
 def _baseline(module: Any, key: str) -> Any:
     """Most of torch's variables are read by plain code, so one that repeats the default shows only by its name."""
-    entry, ending = module._config[key], "_" + key.rpartition(".")[2].upper()
+    entry = module._config[key]
+    ending = "_" + key.rpartition(".")[2].upper()
     named = sorted(item for item in _variables.get(module.__name__, {}).items() if item[0].endswith(ending))
     defaults = entry.default, entry.env_value_default
     return [repr(value) if type(value) in SCALARS else type(value).__name__ for value in defaults], named
@@ -132,7 +136,8 @@ def _for_child() -> dict[tuple[str, str], tuple[Any, ...]]:
         module: Any = sys.modules.get(name)
         if key in _PER_PROCESS or name not in _variables or module is None:
             continue
-        entry, note = module._config[key], notes.get((name, key), Note(None, None, None, False))
+        entry = module._config[key]
+        note = notes.get((name, key), Note(None, None, None, False))
         default = entry.default if entry.env_value_default is unset else entry.env_value_default
         value, origin = _assigned(override := entry.user_override, latest)
         if origin and type(value) in SCALARS and (value != default or note.origin):

@@ -1,6 +1,10 @@
-"""Patch `settings-store`: puts a Setting where torch keeps each key's ContextVar.
+"""Patch `settings-store`: what the main thread assigns reaches every thread.
 
-torch still does all the rest: aliases, forced values, deprecations, validation.
+Upstream: from torch 2.12 each key's override is a ContextVar, so an assignment stays in the context that made it.
+Patch: put a Setting (settings/store.py) where torch keeps that ContextVar. torch still does all the rest: aliases,
+forced values, deprecations and validation.
+Fallback: declines if a config entry or ConfigModule has changed shape.
+Remove when: torch's assignments are process-wide again.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from autopatch.core.edits import Declined, Edits, expect, expect_function
 from autopatch.core.unsafe import PassesForContextVar
 from autopatch.settings.store import Setting, assignments_are_shared, current, is_in_open_patch, shared, shared_as_seen
 
-from . import assignments, cache_keys, closure_patchers, patch_blocks
+from . import assignments, cache_keys, patch_blocks
 from .discovery import for_every_config, require_per_context_settings
 
 _IMMUTABLE = (int, float, type(None), str, tuple)
@@ -115,7 +119,7 @@ def apply(config_module: Any, edits: Edits) -> None:
 
     edits.on_undo(give_back)
     patch_blocks.apply(config_module, edits)
-    closure_patchers.wrap(config_module, edits, closure_patchers.as_block)
+    patch_blocks.wrap_closure_patcher(config_module, edits)
     cache_keys.apply(config_module, edits)
     for_every_config(config_module, edits, adopt)
     kind = ConfigSetting

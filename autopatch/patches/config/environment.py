@@ -1,7 +1,10 @@
-"""Patch `settings-env`: the limit variables and AUTOPATCH_CONFIG.
+"""Patch `settings-env`: limits and other settings can come from the environment.
 
-They go into torch's own slot for defaults from the environment. It is process-wide on every torch,
-and ranks below anything that code assigns.
+Upstream: few keys have a variable, and the recompile limits have none.
+Patch: the limit variables and AUTOPATCH_CONFIG go into torch's own slot for defaults from the environment. It is
+process-wide on every torch, and ranks below anything that code assigns.
+Fallback: declines if a config entry has changed shape.
+Remove when: never; it is a feature.
 """
 
 from __future__ import annotations
@@ -22,7 +25,6 @@ from . import assignments
 from .assignments import LIMITS, variables
 from .cache_keys import forget_cached_keys
 from .discovery import for_every_config, has_settings_store
-from .values import convert
 
 DYNAMO = "torch._dynamo.config"
 
@@ -79,6 +81,8 @@ def _fill(module: Any, edits: Edits) -> None:
 
 
 def _fill_item(module: Any, key: str, item: options.ConfigItem, edits: Edits) -> None:
+    from .values import convert
+
     if key not in module._config:
         hint = log.did_you_mean(item.name, (setting_name(module.__name__, known) for known in module._config))
         log.defer(f"AUTOPATCH_CONFIG names {item.name}, which this torch does not have.{hint}")
@@ -99,7 +103,8 @@ def _fill_limits(dynamo: Any, edits: Edits) -> None:
     for key in LIMITS:
         if (value := getattr(options.current, key)) is not None:
             _set_default(dynamo, key, value, variable_for(key), edits)
-    limit, cap = options.current.recompile_limit, "accumulated_recompile_limit"
+    limit = options.current.recompile_limit
+    cap = "accumulated_recompile_limit"
     if limit is not None and f"dynamo.{cap}" not in variables and dynamo._config[cap].default < limit:
         _set_default(dynamo, cap, limit, variable_for("recompile_limit"), edits)  # or it would cap the limit
 

@@ -75,14 +75,16 @@ def _explain(module: Any, key: str) -> Explanation:
     value, rule, origin = _first_match(module, key, name)
     if rule in ("variable", "default") and (note := children.notes.get((module.__name__, key))):
         if note.origin:
-            rule, origin = "parent", note.origin
+            rule = "parent"
+            origin = note.origin
         if note.stays:
             origin += "; the parent's own value stayed behind, as patch blocks, containers and callables do"
     return Explanation(name, value, rule, origin)
 
 
 def _first_match(module: Any, key: str, name: str) -> tuple[Any, Rule, str]:
-    unset, entry = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL, module._config[key]
+    unset = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL
+    entry = module._config[key]
     if hasattr(type(module), "_get_implied_value") and (implied := module._get_implied_value(key)) is not unset:
         return implied, "forced", "another setting of torch's"
     if entry.env_value_force is not unset:

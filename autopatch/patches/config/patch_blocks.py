@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import weakref
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from autopatch.core.edits import Edits, expect, expect_function
@@ -81,6 +82,25 @@ def apply(config_module: Any, edits: Edits) -> None:
     def patch(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         stock = make_patch(self, *args, **kwargs)
         return ConfigPatch(self, stock, _Line(sys._getframe(1))) if patch.patches else stock
+
+
+def wrap_closure_patcher(config_module: Any, edits: Edits) -> None:
+    """Each call of a `dynamic=` function, even a warm one, sets its option through this."""
+    stock = expect_function(config_module.ConfigModule, "_make_closure_patcher", "self")
+
+    @edits.replacing(config_module.ConfigModule, "_make_closure_patcher")
+    def make_patcher(self: Any, /, **changes: Any) -> Any:
+        stock_change = stock(self, **changes)
+        values = settings_of(self, changes)
+
+        def change() -> Any:
+            if not make_patcher.patches:
+                return stock_change()
+            block = Block(patch=object)  # there is no patch object that could be gone
+            begin_block(block, values, "an argument of torch.compile")
+            return partial(end_block, block)
+
+        return change if len(values) == len(changes) else stock_change
 
 
 def _leave(patch: object) -> None:

@@ -1,4 +1,11 @@
-"""A new thread, and each pool task, begins with its creator's settings (`settings-threads`) and shares its scopes."""
+"""Patch `settings-threads`: a new thread, and each pool task, begins with its creator's settings.
+
+Upstream: a thread begins with an empty context.
+Patch: `Thread.start` and `ThreadPoolExecutor.submit` hand over our one ContextVar. For other patches, the same wrappers
+hand over open scopes.
+Fallback: declines if those functions have changed shape.
+Remove when: `settings-store` and `triton-allocator` go.
+"""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from typing import Any
 from autopatch.core import log, unsafe
 from autopatch.core.edits import Edits, expect, expect_function
 
-from . import pools
+from . import cold_steps, pools
 from .pools import Pool, SharedPool
 
 _STASHED = "autopatch_caller"
@@ -146,6 +146,8 @@ def apply(trees: Any, edits: Edits) -> None:
     @edits.replacing(trees, "reset_cudagraph_trees")
     def reset() -> None:
         pools.reset(trees, stock_reset)
+
+    cold_steps.wrap(trees, edits)
 
 
 def _count_calls_per_thread(trees: Any, edits: Edits) -> Callable[[], None]:

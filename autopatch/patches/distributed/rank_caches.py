@@ -1,6 +1,10 @@
-"""Patch `rank-caches` (AUTOPATCH_RANKS=mpmd): each rank has its own level in Triton's and inductor's cache folders.
+"""Patch `rank-caches`: under AUTOPATCH_RANKS=mpmd, each rank has its own cache folders.
 
-The rank may become known, and the variables may be set, at any time. So the level is put right before each use.
+Upstream: ranks share Triton's and inductor's folders, where the last to write a tuning result wins.
+Patch: add a level for the rank. The rank may become known, and the variables may be set, at any time, so the level is
+put right before each use.
+Fallback: declines if `cache_dir` or `get_triton_dir` has changed shape.
+Remove when: never; it is a feature.
 """
 
 from __future__ import annotations
@@ -10,10 +14,11 @@ import re
 import sys
 from typing import Any
 
-from autopatch.core import options, ranks
-from autopatch.core.edits import Edits, NotNeeded, expect_function
+from autopatch.core import ranks
+from autopatch.core.edits import Edits, expect_function
 
-TRITON, INDUCTOR = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
+TRITON = "TRITON_CACHE_DIR"
+INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
 _LEVEL = re.compile(r"[/\\]autopatch-rank-\d+(?=[/\\]|$)")
 
 
@@ -34,8 +39,6 @@ def _place_variables() -> None:
 
 
 def _begin(edits: Edits) -> None:
-    if options.current.rank_mode != "mpmd":
-        raise NotNeeded("AUTOPATCH_RANKS is not mpmd")
     edits.on_undo(_remove_levels)
     _place_variables()
 

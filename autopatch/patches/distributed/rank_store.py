@@ -1,17 +1,21 @@
-"""Patch `rank-store`: rank 0 serves a tcp:// store from the start, since it may never run a kernel itself."""
+"""Patch `rank-store`: rank 0 serves a tcp:// store from the start, since it may never run a kernel itself.
+
+Upstream: nothing is wrong there.
+Patch: start the server when `torch.distributed` is imported. No name of torch's changes.
+Fallback: declines if torch has no TCPStore.
+Remove when: never; it is a feature.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 from autopatch.core import options
-from autopatch.core.edits import Edits, NotNeeded, expect
+from autopatch.core.edits import Edits, expect
 from autopatch.pins import stores
 
 
 def apply(distributed: Any, edits: Edits) -> None:
-    if options.current.rank_mode != "spmd":
-        raise NotNeeded("AUTOPATCH_RANKS is not spmd")
     expect(distributed, "FileStore", "PrefixStore", "TCPStore")
     expect(distributed.distributed_c10d, "_get_default_store")
     edits.on_undo(stores.forget)

@@ -1,7 +1,11 @@
 """Patch `compile-once`: threads that miss the cache together share one compile.
 
-Dynamo does not look at its cache again after it has waited for `compile_lock`. We do, with the
-entries' own guards, and hand a waiter exactly what a lookup at that moment would have found.
+Upstream: dynamo does not look at its cache again after it has waited for `compile_lock`, so each waiter compiles, and
+spends the recompile limit.
+Patch: look again, with the entries' own guards, and hand a waiter exactly what a lookup at that moment would have
+found.
+Fallback: stands aside on an untested release, since it mirrors dynamo's lookup.
+Remove when: dynamo looks again under its lock.
 """
 
 from __future__ import annotations
@@ -19,7 +23,7 @@ from autopatch.core.locks import after_fork
 from autopatch.core.scopes import Scope, own_scopes, scope_value
 from autopatch.patches.fx import traces
 
-from .one_shot_entries import StandIns
+from .one_shot_entries import OneShotEntries
 
 _DEFAULT_REGION = -1
 
@@ -41,8 +45,10 @@ class _Compiles:
     """But for `lookup_scope`, used only under `compile_lock`."""
 
     def start(self, convert_frame: Any, native: Any, edits: Edits) -> None:
-        self._dynamo, self.stand_ins = convert_frame, StandIns(convert_frame, native, edits)
-        self._entries, self._edits = native._debug_get_cache_entry_list, edits
+        self._dynamo = convert_frame
+        self.one_shots = OneShotEntries(convert_frame, native, edits)
+        self._entries = native._debug_get_cache_entry_list
+        self._edits = edits
         self.current_region = getattr(native, "get_eval_frame_isolate_recompiles_id", lambda: _DEFAULT_REGION)
         self._set_lru = getattr(native, "_set_lru_cache", None)  # from torch 2.10
         self.forget()
@@ -57,12 +63,13 @@ class _Compiles:
         if lookup is None or self._dynamo.config.enable_compiler_collectives:
             return convert()
         self.wait_until_filed()
-        self.stand_ins.retire_used(frame.f_code)
+        self.one_shots.invalidate_used(frame.f_code)
         if found := self._find(frame, lookup):
             code, guards, compile_id = found
             events.count(events.functions, events.function_name(frame.f_code), duplicates_avoided=1)
-            stand_in, label = self.stand_ins.make(guards), f"Torch-Compiled Region: {compile_id}"
-            return self._dynamo.wrap_guarded_code(self._dynamo.GuardedCode(code, stand_in, compile_id, label))
+            one_shot = self.one_shots.make(guards)
+            label = f"Torch-Compiled Region: {compile_id}"
+            return self._dynamo.wrap_guarded_code(self._dynamo.GuardedCode(code, one_shot, compile_id, label))
         result = convert()
         if result.guarded_code is not None:
             self._note(frame, result.guarded_code, lookup)
@@ -87,7 +94,8 @@ class _Compiles:
     def _is_filed(self) -> bool:
         if self._unfiled is None or self._unfiled[2] == threading.get_ident():
             return True
-        result, code = self._unfiled[0](), self._unfiled[1]()
+        result = self._unfiled[0]()
+        code = self._unfiled[1]()
         if result is None or code is None:
             return True
         return any(entry.guard_manager is result.guard_manager for entry in self._entries(code))
@@ -99,7 +107,8 @@ class _Compiles:
             if (filed := getattr(entry.guard_manager, "_autopatch_lookup", None)) and lookup.would_find(filed)
         ]
         for _, entry in sorted(entries, key=lambda pair: pair[0]):
-            guards, code = entry.guard_manager, entry.code
+            guards = entry.guard_manager
+            code = entry.code
             if code is not None and guards.check(frame.f_locals):
                 loan = threading.get_ident(), id(code), traces.ended
                 # If the same miss keeps coming, dynamo's lookup disagrees with ours, and it wins.
@@ -110,7 +119,8 @@ class _Compiles:
 
     def _stop_reordering(self) -> bool:
         """A hit moves its entry to the front, so a lookup on another thread can pass it by. True the first time."""
-        set_lru, self._set_lru = self._set_lru, None
+        set_lru = self._set_lru
+        self._set_lru = None
         if set_lru is not None:
             set_lru(False)
             self._edits.on_undo(lambda: set_lru(True))

@@ -1,4 +1,10 @@
-"""Patch `deferred-errors`: raises at `torch.compile` what could only be logged during an import. A tuning does too."""
+"""Patch `deferred-errors`: an error found during an import is raised at the next `torch.compile` or tuning.
+
+Upstream: an exception from a post-import hook leaves torch unimportable for the rest of the process.
+Patch: such errors are only logged then, and `torch._dynamo.optimize` raises them.
+Fallback: declines if `optimize` is missing. The errors are still logged.
+Remove when: never; it is a feature.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Patch `settings-compile`: a worker's limits go with the function, and one compile sees one set of values."""
+"""Patch `settings-compile`: a worker's limits go with the function, and one compile sees one set of values.
+
+Upstream: whichever thread misses the cache first compiles the function, under its own limits.
+Patch: note the limits when `torch.compile` builds its callback. frames.py applies them, and freezes the settings.
+Fallback: declines if CatchErrorsWrapper has changed shape.
+Remove when: `settings-store` goes.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +44,7 @@ def carry_with_callbacks(convert_frame: Any, edits: Edits) -> None:
 
 
 def _copy_with_limits(callback: Any, memo: dict[int, Any]) -> Any:
-    twin = memo[id(callback)] = object.__new__(type(callback))
-    vars(twin).update(copy.deepcopy(vars(callback), memo))
-    carried[twin] = carried.get(callback, {})
-    return twin
+    duplicate = memo[id(callback)] = object.__new__(type(callback))
+    vars(duplicate).update(copy.deepcopy(vars(callback), memo))
+    carried[duplicate] = carried.get(callback, {})
+    return duplicate

@@ -1,8 +1,11 @@
 """Patch `keep-global-state`: the end of a compile does not undo what another thread set meanwhile.
 
-Dynamo restores the default dtype, the matmul precision and the deterministic flag, then checks that
-they are as they were. We let it, and afterwards repeat the other threads' latest calls. A graph that was traced
-while the dtype changed may have the passing one in it, so it is not kept.
+Upstream: dynamo restores the default dtype, the matmul precision and the deterministic flag, then checks that they are
+as they were.
+Patch: let it, and afterwards repeat the other threads' latest calls. A graph that was traced while the dtype changed
+may have the passing one in it, so it is compiled again.
+Fallback: declines if one of the setters is missing.
+Remove when: `preserve_global_state` restores only what the compile changed.
 """
 
 from __future__ import annotations
@@ -108,4 +111,6 @@ def _watch_setter(native: Any, name: str, edits: Edits) -> None:
                 changes.calls[kind] = partial(setter, *args, **kwargs)
             return result
 
-    watched.__module__, watched.__qualname__ = native.__name__, name  # FX graphs and pickle find it by these
+    # FX graphs and pickle find it by these.
+    watched.__module__ = native.__name__
+    watched.__qualname__ = name

@@ -1,4 +1,10 @@
-"""Patch `limit-report`: counts and times compiles, and explains each function's first hit of a recompile limit."""
+"""Patch `limit-report`: counts and times compiles, and explains each function's first hit of a recompile limit.
+
+Upstream: its warning does not say where the limit in force came from, or on which thread it was hit.
+Patch: note each compile for the report, and log one more warning at a hit.
+Fallback: declines if `exceeds_recompile_limit` or `_compile` has changed shape.
+Remove when: never; it is a feature.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +17,6 @@ from autopatch.core.edits import Declined, Edits, expect_function
 from autopatch.core.scopes import Scope, scope_value
 from autopatch.core.stack import outside_caller
 from autopatch.patches.config.assignments import private_assignments, thread_name
-from autopatch.patches.config.explain import explain
 
 
 def apply(convert_frame: Any, edits: Edits) -> None:
@@ -23,11 +28,12 @@ def apply(convert_frame: Any, edits: Edits) -> None:
     @edits.replacing(convert_frame, "exceeds_recompile_limit")
     def exceeds_and_tell(*args: Any, **kwargs: Any) -> Any:
         exceeded, limit = verdict = exceeds(*args, **kwargs)
-        facts = getattr(outside_caller(), "f_locals", {})  # `_compile` passes neither the function nor the failed guard
-        if "code" in facts:
-            function = events.function_name(facts["code"])
+        # `_compile` passes neither the function nor the failed guard.
+        variables = getattr(outside_caller(), "f_locals", {})
+        if "code" in variables:
+            function = events.function_name(variables["code"])
             if exceeded:
-                _tell(function, limit, facts.get("recompile_reason"))
+                _tell(function, limit, variables.get("recompile_reason"))
             events.count(events.functions, function, **{"limit_hits" if exceeded else "compiles": 1})
         return verdict
 
@@ -46,6 +52,8 @@ def timed(code: Any, compile_it: Callable[[], Any]) -> Any:
 def _tell(function: str, limit: str, reason: str | None) -> None:
     if function in events.limit_hits or len(events.limit_hits) >= events.MOST_ENTRIES:
         return
+    from autopatch.patches.config.explain import explain
+
     in_force = explain(f"dynamo.{limit}")
     guard = (reason or "none; nothing is compiled yet").partition("\nUser stack trace")[0].strip()[:500]
     hit = events.limit_hits[function] = events.LimitHit(

@@ -2,7 +2,7 @@
 
 Dynamo can run compiled code for a miss only by filing a new entry. Giving it the original's guards
 would count against the limits, and would escape invalidation, which knows one entry for each guard.
-A stand-in sinks behind the real entries as they are hit, and is retired at the function's next miss.
+A one-shot entry sinks behind the real entries as they are hit, and is invalidated at the function's next miss.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ def never_match(guards: Any, reason: str) -> None:
         guards.root.add_lambda_guard(lambda _: False, [reason])
 
 
-class StandIns:
+class OneShotEntries:
     def __init__(self, convert_frame: Any, native: Any, edits: Edits) -> None:
         guards = sys.modules["torch._dynamo.guards"]
         expect(guards, "DeletedGuardManagerWrapper", "CheckFunctionManager")
 
-        class StandIn(guards.DeletedGuardManagerWrapper):  # type: ignore[misc, name-defined]
+        class OneShotGuards(guards.DeletedGuardManagerWrapper):  # type: ignore[misc, name-defined]
             _autopatch_uncounted = True
 
             def __init__(self) -> None:
@@ -37,21 +37,23 @@ class StandIns:
             def populate_diff_guard_manager(self) -> None:
                 """Keep the guard that fails."""
 
-        self._class, self._guards, self._native = StandIn, guards, native
-        StandIn()  # decline now, if it cannot be built
+        self._class = OneShotGuards
+        self._guards = guards
+        self._native = native
+        OneShotGuards()  # decline now, if it cannot be built
         self._leave_out_of_counts(convert_frame, edits)
         self._leave_out_of_reasons(guards, edits)
-        self._retire_with_original(guards.CheckFunctionManager, edits)
+        self._invalidate_with_original(guards.CheckFunctionManager, edits)
 
     def make(self, original: Any) -> Any:
-        stand_in = self._class()
-        vars(original).setdefault("_autopatch_stand_ins", []).append(stand_in)
-        return stand_in
+        one_shot = self._class()
+        vars(original).setdefault("_autopatch_one_shots", []).append(one_shot)
+        return one_shot
 
-    def retire_used(self, code: Any) -> None:
+    def invalidate_used(self, code: Any) -> None:
         for entry in self._native._debug_get_cache_entry_list(code):
             if isinstance(entry.guard_manager, self._class) and entry.code is not None:
-                self._retire(entry.guard_manager, entry.guard_manager)
+                self._invalidate(entry.guard_manager, entry.guard_manager)
 
     def empty_all(self, code: Any) -> list[Any]:
         """Make all its entries match nothing and count for nothing. Returns what a lookup may still be reading."""
@@ -59,16 +61,16 @@ class StandIns:
         for entry in self._native._debug_get_cache_entry_list(code):
             if entry.code is not None:
                 parts += [entry.code, guards := entry.guard_manager, guards.root, guards.diff_guard_root]
-                self._retire(guards, self._class())
+                self._invalidate(guards, self._class())
             entry.guard_manager._autopatch_uncounted = True
         return parts
 
-    def _retire(self, guards: Any, stand_in: Any) -> None:
+    def _invalidate(self, guards: Any, one_shot: Any) -> None:
         """The entry drops its code, and lookups pass it without running a guard."""
         if hasattr(self._guards, "_invalidate_cache_entry"):  # newer releases
-            self._guards._invalidate_cache_entry(guards, stand_in)
+            self._guards._invalidate_cache_entry(guards, one_shot)
         elif guards.cache_entry is not None and guards.extra_state is not None:
-            guards.extra_state.invalidate(guards.cache_entry, stand_in)
+            guards.extra_state.invalidate(guards.cache_entry, one_shot)
 
     def _leave_out_of_counts(self, convert_frame: Any, edits: Edits) -> None:
         compute_cache_size = expect_function(convert_frame, "compute_cache_size", "frame")
@@ -93,12 +95,12 @@ class StandIns:
         def reason_of_real_entry(guard_manager: Any, *args: Any, **kwargs: Any) -> Any:
             return "" if hasattr(guard_manager, "_autopatch_uncounted") else get_reason(guard_manager, *args, **kwargs)
 
-    def _retire_with_original(self, manager_class: Any, edits: Edits) -> None:
-        """Or the stand-ins would keep the compiled graph alive after its module is gone."""
+    def _invalidate_with_original(self, manager_class: Any, edits: Edits) -> None:
+        """Or its one-shot entries would keep the compiled graph alive after its module is gone."""
         invalidate = expect_function(manager_class, "invalidate", "self")
 
         @edits.replacing(manager_class, "invalidate")
-        def invalidate_with_stand_ins(manager: Any, *args: Any, **kwargs: Any) -> None:
-            for stand_in in getattr(getattr(manager, "guard_manager", None), "_autopatch_stand_ins", ()):
-                self._retire(stand_in, stand_in)
+        def invalidate_with_one_shots(manager: Any, *args: Any, **kwargs: Any) -> None:
+            for one_shot in getattr(getattr(manager, "guard_manager", None), "_autopatch_one_shots", ()):
+                self._invalidate(one_shot, one_shot)
             invalidate(manager, *args, **kwargs)

@@ -1,4 +1,10 @@
-"""Patch `own-frames`: after a graph break, dynamo tries to compile each Python function that runs. Not ours."""
+"""Patch `own-frames`: dynamo never compiles autopatch's own code.
+
+Upstream: after a graph break, dynamo tries to compile each Python function that runs.
+Patch: add our package to the folders that it skips. Under a function marked `never_compiled`, it skips everything.
+Fallback: declines if `trace_rules.add` or the frame strategies have changed shape.
+Remove when: no wrapper of ours can run inside a compiled function.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,10 @@
 """Patch `safe-reset`: `torch.compiler.reset()` does not crash other threads' calls.
 
-It frees a function's cache while their C code may be reading it. So if other threads use dynamo, we empty the
-entries instead, and hold on to their parts until no other thread is in a compiled call.
+Upstream: it frees a function's cache while their C code may be reading it.
+Patch: if other threads use dynamo, empty the entries instead, and hold on to their parts until no other thread is in a
+compiled call.
+Fallback: stands aside with `compile-once`, whose one-shot entries it uses.
+Remove when: dynamo's cache outlives the lookups in it.
 """
 
 from __future__ import annotations
@@ -74,7 +77,7 @@ def _wrap(module: Any, native: Any, edits: Edits) -> None:
             _marked_regions.pop(id(code), None)
             return stock(code)  # type: ignore[no-any-return]
         compile_once.compiles.wait_until_filed()  # or that entry would outlive what dynamo knows of it
-        _in_use.extend(compile_once.compiles.stand_ins.empty_all(code))
+        _in_use.extend(compile_once.compiles.one_shots.empty_all(code))
         default = native._FrameAction.DEFAULT
         native.set_code_exec_strategy(code, native._FrameExecStrategy(default, default))
         if hasattr(native, "_debug_get_precompile_entries") and native._debug_get_precompile_entries(code):

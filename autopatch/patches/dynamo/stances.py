@@ -1,6 +1,9 @@
-"""Patch `stance-blocks`: a worker's `with set_stance(...)` or `error_on_graph_break` covers only what it takes part in.
+"""Patch `stance-blocks`: a worker's `with set_stance(...)` covers only that thread and its helpers.
 
-A plain call, and a block on the main thread, stay process-wide.
+Upstream: the stance and `error_on_graph_break` are process-wide, and blocks that overlap leave one behind.
+Patch: a worker's block opens a scope. A plain call, and a block on the main thread, stay process-wide.
+Fallback: declines if `set_stance` has changed shape.
+Remove when: stances are per thread.
 """
 
 from __future__ import annotations
@@ -16,7 +19,9 @@ from autopatch.core.scopes import Scope, assign_scope_value, here, own_scopes, s
 from autopatch.patches.config.threads import follow_helpers
 from autopatch.settings.store import assignments_are_shared
 
-_STANCE, _STRICT, _STASHED = "stance", "error_on_graph_break", "autopatch_blocks"
+_STANCE = "stance"
+_STRICT = "error_on_graph_break"
+_STASHED = "autopatch_blocks"
 _ATTEMPTS = 8
 _lock = Lock()
 _open: set[Scope] = set()
@@ -71,7 +76,8 @@ class _ByThread:
 
 
 def apply(decorators: Any, edits: Edits) -> None:
-    dynamo, block = sys.modules["torch._dynamo.eval_frame"], expect_function(decorators, "set_stance")
+    dynamo = sys.modules["torch._dynamo.eval_frame"]
+    block = expect_function(decorators, "set_stance")
     expect(dynamo, "_stance", "_callback_from_stance")
     expect(sys.modules["torch"].autograd, "_engine_run_backward")
     stock_set = expect_function(decorators, "_set_stance", "stance")
@@ -93,7 +99,8 @@ def apply(decorators: Any, edits: Edits) -> None:
             before = shared()
             show(before if own else stance)  # it also checks that we are in no compiled region
             if own:  # a plain call inside a block ends with it, as on stock
-                before, own[_STANCE] = own[_STANCE], stance
+                before = own[_STANCE]
+                own[_STANCE] = stance
             return _standing(before)
 
     @edits.replacing(block, "__enter__")

@@ -1,6 +1,9 @@
 """Patch `fx-lazy-code`: threads can make the first call of one graph together.
 
-FX generates a graph's Python code at that call, and renames the graph's nodes while it does.
+Upstream: FX generates a graph's Python code at that call, and renames the graph's nodes while it does.
+Patch: one thread at a time generates a graph's code.
+Fallback: declines if `_real_recompile` is missing.
+Remove when: FX locks it.
 """
 
 from __future__ import annotations

@@ -1,6 +1,11 @@
 """Patch `inductor-autotune-lock`: threads that reach one of inductor's kernels together tune it once.
 
-Each step that replaces the kernel's launchers takes a lock. `run` stays as it is, so a warm launch meets none of this.
+Upstream: CachingAutotuner replaces its launchers with no lock, so two threads can leave an unloaded kernel as the
+winner.
+Patch: each step that replaces the launchers takes that kernel's lock. `run` stays as it is, so a warm launch meets none
+of this.
+Fallback: declines if one of those steps is missing.
+Remove when: CachingAutotuner locks its tuning.
 """
 
 from __future__ import annotations
@@ -17,7 +22,7 @@ from autopatch.core.locks import Activity, run_locked, single_flight
 from autopatch.core.scopes import scope_value
 from autopatch.patches.config.threads import follow_helpers
 
-from . import choices, kernel_configs
+from . import kernel_names
 
 _TUNING = Activity("tuning by inductor", lambda holder: locks.LONG_WAIT, "Both tune that kernel, as on stock torch.")
 _done: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
@@ -40,7 +45,8 @@ def apply(heuristics: Any, edits: Edits) -> None:
 
 def for_choice(heuristics: Any, edits: Edits) -> None:
     """A step of `inductor-choice`."""
-    choices.require_a_mode()
+    from . import kernel_configs
+
     apply(heuristics, edits)
     kernel_configs.keep_grids(heuristics, edits)
 
@@ -69,9 +75,11 @@ def _once(tuner_class: type, name: str, edits: Edits, *, refines: bool) -> None:
         if is_done(tuner, args, kwargs):  # while we waited
             return tuner.launchers[0] if refines else None
         started = time.perf_counter()
-        is_chosen = choices.PATCH in step_once.patches
+        is_chosen = "inductor-choice" in step_once.patches
         call: Callable[..., Any] = step
         if is_chosen and not refines:
+            from . import kernel_configs
+
             call = partial(getattr(kernel_configs, name), step)
         result = call(tuner, *args, **kwargs)
         if refines and len(tuner.launchers) == 1:
@@ -95,13 +103,13 @@ def _note(tuner: Any, step: str, seconds: float | None) -> None:
 
 
 def _count(tuner: Any, step: str, seconds: float | None) -> None:
-    has_tuned = step == "autotune_to_one_config" or (step != "precompile" and kernel_configs.is_refined(tuner))
-    if scope_value(choices.TIMING) or not (has_tuned or kernel_configs.is_from_cache(tuner)):
+    has_tuned = step == "autotune_to_one_config" or (step != "precompile" and kernel_names.is_refined(tuner))
+    if scope_value(kernel_names.IS_CANDIDATE) or not (has_tuned or kernel_names.is_from_cache(tuner)):
         return
-    label = choices.label(choices.name_of(tuner))
+    label = kernel_names.label(kernel_names.name_of(tuner))
     if has_tuned and seconds is not None:
         is_first_step = _done.get(tuner, set()) <= {"precompile"}
         events.count(events.kernels, label, tuned=int(is_first_step), tuning_seconds=seconds)
     if len(tuner.launchers) == 1:
-        winner = kernel_configs.values_of(tuner.launchers[0].config)
-        events.note_winner(label, choices.id_of(tuner), dict(winner))
+        winner = kernel_names.values_of(tuner.launchers[0].config)
+        events.note_winner(label, kernel_names.id_of(tuner), dict(winner))

@@ -1,6 +1,11 @@
-"""The ways into inductor that do not pass dynamo: direct calls, AOTInductor and lazy backward compiles.
+"""Patch `inductor-turns`: threads can call inductor directly.
 
-`inductor-turns` makes them take turns with all other compiles, and `settings-compile` freezes their settings.
+Upstream: direct calls, AOTInductor and lazy backward compiles do not pass dynamo's lock, so they register patterns
+twice and disturb each other's traces.
+Patch: they take the tracing lock, and a backward graph compiles once. `settings-compile` and `limit-report` have a step
+in the same wrapper.
+Fallback: declines if `compile_fx` has changed shape. After a deadline, they overlap as on stock.
+Remove when: inductor locks its own entry points.
 """
 
 from __future__ import annotations
@@ -29,7 +34,7 @@ def for_settings(compile_fx: Any, edits: Edits) -> None:
     _wrap(compile_fx, "_compile_fx_inner", edits)
 
 
-def for_turns(compile_fx: Any, edits: Edits) -> None:
+def for_lock(compile_fx: Any, edits: Edits) -> None:
     for name in ("compile_fx", "_compile_fx_inner"):
         _wrap(compile_fx, name, edits)
 

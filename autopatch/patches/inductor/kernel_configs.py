@@ -1,7 +1,10 @@
-"""Patch `inductor-choice`: the config of each kernel in a graph is decided once, at the kernel's first launch.
+"""Patch `inductor-choice`: pins, recording and agreement decide inductor's choices.
 
-Inductor's `run` stays as it is. It calls `autotune_to_one_config` for a kernel with several launchers, so a kernel
-that is yet to be decided is left with at least two.
+Upstream: inductor times a kernel's configs at its first launch, and the winner changes the order of additions.
+Patch: `run` calls `autotune_to_one_config` for a kernel with several launchers, so an undecided kernel is left with at
+least two, and is decided there. timings.py has the choices that shape a graph, and cached_graphs.py their cache.
+Fallback: declines if any of those steps has changed shape.
+Remove when: never; it is a feature.
 """
 
 from __future__ import annotations
@@ -17,10 +20,10 @@ from autopatch.patches.triton import describe
 from autopatch.pins.launch import Items
 
 from . import choices
-from .choices import GRID, TIMING
+from .choices import GRID
+from .kernel_names import IS_CANDIDATE, is_from_cache, is_refined, values_of
 
 _MODULE = "torch._inductor.runtime.triton_heuristics"
-_NEVER_REFINED = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
 _decided: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # each tuner's launcher
 
 
@@ -78,15 +81,9 @@ def autotune_to_one_config(step: Callable[..., Any], tuner: Any, /, *args: Any, 
     trial.reset_to_zero_args(*args, **kwargs)  # as a timing ends. A first launch must not depend on who timed
     built[winner].config.found_by_coordesc = built[winner].config.found_by_combo_autotune = True
     _keep(trial, built[winner])
-    if not scope_value(TIMING):
+    if not scope_value(IS_CANDIDATE):
         _decided[tuner] = built[winner]
     vars(tuner).update(vars(trial))
-
-
-def is_refined(tuner: Any) -> bool:
-    meta = tuner.inductor_meta
-    wanted = meta.get("coordinate_descent_tuning") or meta.get("combo_tuning_groups")
-    return bool(wanted) and getattr(tuner.heuristic_type, "name", None) not in _NEVER_REFINED
 
 
 def _is_open(tuner: Any) -> bool:
@@ -94,21 +91,14 @@ def _is_open(tuner: Any) -> bool:
     return _grid(tuner) != [values_of(tuner.launchers[0].config)] or is_from_cache(tuner) or is_refined(tuner)
 
 
-def is_from_cache(tuner: Any) -> bool:
-    return (tuner.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
-
-
 def _grid(tuner: Any) -> list[Items]:
-    meta, to_dict = tuner.inductor_meta, sys.modules[_MODULE].config_to_dict
+    meta = tuner.inductor_meta
+    to_dict = sys.modules[_MODULE].config_to_dict
     if GRID not in meta:  # it was built where autopatch is not loaded
         source = tuner._reload_kernel().inductor_meta if getattr(tuner, "_reload_kernel", None) else {}
         meta[GRID] = source.get(GRID) or [to_dict(launcher.config) for launcher in tuner.launchers]
     unused = {"XBLOCK"} - set(tuner.fn.arg_names)  # inductor drops it after it has asked the cache
     return [describe.items({name: config[name] for name in config.keys() - unused}) for config in meta[GRID]]
-
-
-def values_of(config: Any) -> Items:
-    return describe.items(sys.modules[_MODULE].config_to_dict(config))
 
 
 def _torchs_pick(tuner: Any, grid: list[Items]) -> list[Items]:
@@ -152,4 +142,5 @@ def _shape(config: Items) -> list[tuple[str, type]]:
 def _keep(tuner: Any, launcher: Any) -> None:
     # With as many results as launchers, inductor does not make the launchers again.
     own = [result for result in tuner.compile_results if result.config is launcher.config]
-    tuner.compile_results, tuner.launchers = (own or tuner.compile_results)[:1], [launcher]
+    tuner.compile_results = (own or tuner.compile_results)[:1]
+    tuner.launchers = [launcher]

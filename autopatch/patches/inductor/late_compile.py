@@ -1,6 +1,9 @@
 """Patch `late-compile`: a thread can still compile after the main script has returned.
 
-From then on Python's pools take no more work, so inductor does that work on the compiling thread.
+Upstream: from then on Python's pools take no more work, so inductor raises "cannot schedule new futures".
+Patch: such work runs on the compiling thread.
+Fallback: declines if inductor no longer uses ThreadPoolExecutor.
+Remove when: inductor falls back by itself.
 """
 
 from __future__ import annotations

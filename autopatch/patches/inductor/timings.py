@@ -1,4 +1,4 @@
-"""Patch `inductor-choice`: the choices that shape a graph. Templates, fusions, split sizes, padding and multi-kernels.
+"""For `inductor-choice`: the choices that shape a graph. Templates, fusions, split sizes, padding and multi-kernels.
 
 These depend on each other through sums of times, so the times themselves are pinned and agreed on. With the same
 times, inductor makes the same graph. Its own caches of times get only what this process has measured.
@@ -17,14 +17,17 @@ from typing import Any
 from autopatch.core.edits import Edits, expect, expect_function
 from autopatch.core.scopes import scope_value
 from autopatch.pins import decide
-from autopatch.pins.launch import Items, Question
+from autopatch.pins.launch import ChoiceKey, Items
 
-from .choices import TIMING, about_kernel, decided, id_of, question, require_a_mode, run_timing
+from .choices import about_kernel, choice_key, decided, run_timing
+from .kernel_names import IS_CANDIDATE, id_of
 
 Times = Sequence[float]  # milliseconds; infinite for what cannot run
 
 
-def _times(asked: Question, count: int, measure: Callable[[], Times], first: Callable[[], Times], **how: bool) -> Times:
+def _times(
+    asked: ChoiceKey, count: int, measure: Callable[[], Times], first: Callable[[], Times], **how: bool
+) -> Times:
     def as_config(find: Callable[[], Times]) -> Items:
         return (("ms", tuple(float(f"{ms:.5g}") for ms in times)),) if (times := find()) else ()
 
@@ -42,19 +45,18 @@ def _only(place: int, count: int) -> Times:
 
 
 def for_templates(codecache: Any, edits: Edits) -> None:
-    require_a_mode()
     expect(codecache, "PersistentCache")
     stock = expect_function(codecache.PersistentCache, "lookup", "self", "choices", "op", "inputs", "benchmark")
 
     @edits.replacing(codecache.PersistentCache, "lookup")
     def lookup(self: Any, choices: Any, op: str, inputs: str, benchmark: Any, *args: Any, **kwargs: Any) -> Any:
-        if not choices or scope_value(TIMING):
+        if not choices or scope_value(IS_CANDIDATE):
             return stock(self, choices, op, inputs, benchmark, *args, **kwargs)
         offered = _with_failed(choices)
         precision = sys.modules["torch"].backends.cuda.matmul
         hints = [hint for hint in (*args, *kwargs.values()) if hint is not None]
-        facts = op, inputs, hints, getattr(precision, "fp32_precision", None), list(map(_identity, offered))
-        asked = question(op, choices[0].layout.device.type, *facts)
+        inputs_of_choice = op, inputs, hints, getattr(precision, "fp32_precision", None), list(map(_identity, offered))
+        asked = choice_key(op, choices[0].layout.device.type, *inputs_of_choice)
         if benchmark is None:  # inductor asks whether it needs to compile all the choices
             known = decide.is_answered(asked, partial(_fits, len(offered)))
             return (
@@ -81,7 +83,9 @@ def for_templates(codecache: Any, edits: Edits) -> None:
 
 def _with_failed(choices: list[Any]) -> list[Any]:
     """Inductor drops what it could not compile, which a process that compiles only the winner does not learn."""
-    family = [vars(choice).setdefault("_autopatch_family", choices) for choice in choices][0]  # noqa: RUF015
+    for choice in choices:
+        vars(choice).setdefault("_autopatch_family", choices)  # the list that it was first offered in
+    family = choices[0]._autopatch_family
     failed = [choice for choice in family if getattr(choice, "failed", False)]
     return list(dict.fromkeys([*(choice for choice in family if choice in failed or choice in choices), *choices]))
 
@@ -94,7 +98,6 @@ def _identity(choice: Any) -> str:
 
 
 def for_fusions(triton_codegen: Any, edits: Edits) -> None:
-    require_a_mode()
     expect(triton_codegen, "TritonScheduling")
     stock = expect_function(triton_codegen.TritonScheduling, "benchmark_codegened_module", "self", "mod")
 
@@ -117,7 +120,6 @@ def for_fusions(triton_codegen: Any, edits: Edits) -> None:
 
 def for_fusion_order(scheduler: Any, edits: Edits) -> None:
     """Fusions that compete are tried in the order in which their compiles end, unless they name no future."""
-    require_a_mode()
     stock = expect_function(scheduler.Scheduler, "speedup_by_fusion", "self")
 
     @edits.replacing(scheduler.Scheduler, "speedup_by_fusion")
@@ -129,7 +131,6 @@ def for_fusion_order(scheduler: Any, edits: Edits) -> None:
 
 
 def for_padding(pad_mm: Any, edits: Edits) -> None:
-    require_a_mode()
     comparison = "is_padded_faster" if hasattr(pad_mm, "is_padded_faster") else "should_pad"
     compare = expect_function(pad_mm, comparison, "key", "ori_time", "pad_time")
     cached = expect_function(pad_mm, "get_cached_should_pad", "key")
@@ -138,7 +139,7 @@ def for_padding(pad_mm: Any, edits: Edits) -> None:
         return [(name, type(value)) for name, value in config] == [("pad", bool)]
 
     def decide_on(key: str, own: bool | None) -> bool | None:
-        asked = question("pad_mm", "gpu", key)
+        asked = choice_key("pad_mm", "gpu", key)
         config = decided(asked, fits, lambda: () if own is None else (("pad", bool(own)),), lambda: (("pad", False),))
         return config[0][1] if config else None
 
@@ -152,7 +153,6 @@ def for_padding(pad_mm: Any, edits: Edits) -> None:
 
 
 def for_multi_kernels(multi_kernel: Any, edits: Edits) -> None:
-    require_a_mode()
     expect(multi_kernel, "MultiKernelCall")
     expect_function(multi_kernel.MultiKernelCall, "load_cache", "self")
     stock = expect_function(multi_kernel.MultiKernelCall, "benchmark_sub_kernels", "self")
@@ -163,6 +163,7 @@ def for_multi_kernels(multi_kernel: Any, edits: Edits) -> None:
 
     @edits.replacing(multi_kernel.MultiKernelCall, "benchmark_sub_kernels")
     def benchmark(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        parts, count = [id_of(kernel) for kernel in self.kernels], len(self.kernels)
+        parts = [id_of(kernel) for kernel in self.kernels]
+        count = len(self.kernels)
         asked = about_kernel(self.kernels[0], parts)._replace(name="multi_kernel")
         return list(_times(asked, count, partial(stock, self, *args, **kwargs), partial(_only, 0, count), bakes=False))

@@ -1,4 +1,10 @@
-"""Patch `inductor-pins`: pins with no key also hold under torch.compile, which never calls `Autotuner.run`."""
+"""Patch `inductor-pins`: pins with no key also hold under torch.compile.
+
+Upstream: inductor builds its own tuner from a user's kernel, and never calls `Autotuner.run`.
+Patch: dynamo traces a copy of the kernel whose grid is the pinned config alone.
+Fallback: declines if `call_triton_kernel` has changed shape.
+Remove when: never; it is a feature.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +13,10 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
+from autopatch import pins
 from autopatch.core import events
 from autopatch.core.edits import Edits, expect, expect_function
 from autopatch.patches.triton import describe
-from autopatch.pins import in_force
 
 
 def apply(kernel_wrap: Any, edits: Edits) -> None:
@@ -20,7 +26,7 @@ def apply(kernel_wrap: Any, edits: Edits) -> None:
 
     @edits.replacing(tracer_class, "call_triton_kernel")
     def trace_pinned_call(self: Any, variable: Any, args: Any, kwargs: Any, *rest: Any, **more: Any) -> Any:
-        narrowed = _narrow(variable.kernel, args, kwargs) if in_force.exist() else None
+        narrowed = _narrow(variable.kernel, args, kwargs) if pins.exist() else None
         if narrowed is not None:
             fields = {"kernel": narrowed, "kernel_idx": None, "grid": variable.grid}
             recreate = getattr(self, "recreate_variable", None)  # from torch 2.12
@@ -30,6 +36,8 @@ def apply(kernel_wrap: Any, edits: Edits) -> None:
 
 def _narrow(tuner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A copy of the tuner whose grid is the pinned config alone, or None."""
+    from autopatch.pins import in_force
+
     if not isinstance(tuner, sys.modules["triton"].runtime.autotuner.Autotuner) or len(tuner.configs) < 2:
         return None
     if tuner.early_config_prune or tuner.perf_model:
@@ -42,5 +50,6 @@ def _narrow(tuner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     events.count(events.kernels, launch.kernel, pinned=1)
     narrowed = copy.copy(tuner)
-    narrowed.configs, narrowed.cache = [tuner.configs[place]], {}
+    narrowed.configs = [tuner.configs[place]]
+    narrowed.cache = {}
     return narrowed

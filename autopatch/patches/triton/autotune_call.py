@@ -1,4 +1,4 @@
-"""A launch whose config is not known yet: wait for whoever tunes that key, ask `choice/`, or compile and time.
+"""A launch whose config is not known yet: wait for whoever tunes that key, ask `pins/`, or compile and time.
 
 Triton's own `run` does the tuning. It comes back to us when it has pruned the grid, and when it has a winner.
 """
@@ -9,16 +9,19 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from autopatch import pins
 from autopatch.core import devices, edits, events, log, versions
 from autopatch.core.locks import Activity, Hold, single_flight
 from autopatch.core.scopes import Scope, scope_value
-from autopatch.pins import decide
 from autopatch.pins.launch import Launch
 
 from . import describe, overridden_runs, parallel_compile, timing
 from .state import run_cold_call, state_of
+
+if TYPE_CHECKING:
+    from autopatch.pins.decide import Choice
 
 _TUNING_A_KEY = Activity("cold launch", devices.autotune_wait, devices.ADVICE)
 
@@ -116,16 +119,18 @@ class AutotuneCall(WarmupCall):
             self.state.unpublished.discard(self.key)
             self.key_hold.release()
 
-    def _choose(self) -> decide.Choice | None:
-        if "autotune-choice" not in self.patches or not decide.asked_for():
+    def _choose(self) -> Choice | None:
+        if "autotune-choice" not in self.patches or not pins.asked_for():
             return None
+        from autopatch.pins import decide
+
         self.tuner.nargs = dict(zip(self.tuner.arg_names, self.args, strict=False))
         self.pruned = self.tuner.prune_configs(self.kwargs)
         self.valid = describe.in_grid_order(self.tuner, self.pruned)
         self.described = describe.launch(self.tuner, {**self.tuner.nargs, **self.kwargs}, self.valid)
         return decide.choose(self.described)
 
-    def _run_chosen(self, run: Callable[[], Any], choice: decide.Choice) -> Any:
+    def _run_chosen(self, run: Callable[[], Any], choice: Choice) -> Any:
         triton = sys.modules["triton"]
         errors = triton.runtime.errors
         cannot_run = errors.OutOfResources, errors.PTXASError, triton.compiler.errors.CompileTimeAssertionFailure
@@ -192,7 +197,7 @@ class AutotuneCall(WarmupCall):
             self.grid.current_config = config
 
     def publish(self) -> None:
-        """The winner is in the tuner's cache. Let `choice/` hear of it, and then let other threads use it."""
+        """The winner is in the tuner's cache. Let `pins/` hear of it, and then let other threads use it."""
         if not self.scope.is_mine():
             return
         self.tuning.end()
@@ -207,10 +212,12 @@ class AutotuneCall(WarmupCall):
                 self.state.has_own_key = True
                 overridden_runs.report(self.tuner, self.patches, pins_hold=True)
         elif self.described is not None:
+            from autopatch.pins import decide
+
             winner = self.tuner.cache[self.key]
-            if (place := decide.settle(self.described, describe.values([winner])[0])) is not None:
+            if (place := decide.publish(self.described, describe.values([winner])[0])) is not None:
                 winner = self.tuner.cache[self.key] = self.valid[place]
-            if self.caches_results and not self.is_timing and decide.asked_for(pins_too=False):
+            if self.caches_results and not self.is_timing and pins.asked_for(pins_too=False):
                 self._reset_arguments(winner)  # as those will, who replay or adopt it
         self._note_winner(self.tuner.cache.get(self.key))
         self._release_key()

@@ -1,7 +1,13 @@
-"""Every wrapper on Triton's Autotuner. A hit takes no lock, and a miss goes to miss.py.
+"""Patch `autotune-lock`: Triton's autotuner is safe from threads.
 
-Patches `autotune-choice`, `autotune-lock`, `autotune-fast-path` and `parallel-compile` have their steps here, and
-`deferred-errors` and `triton-cache-io` one each.
+Upstream: `Autotuner.run` keeps each call's arguments on the tuner, so another thread's launch clears them or restores
+its data over ours.
+Patch: those attributes are private to each thread (state.py). A hit takes no lock, and a miss goes to autotune_call.py.
+Every wrapper on Autotuner is here, so `autotune-choice`, `autotune-fast-path`, `parallel-compile`, `deferred-errors`
+and `triton-cache-io` have steps here too.
+Fallback: declines if Autotuner has changed shape. The fast path mirrors Triton's key, so it stands aside on an untested
+release.
+Remove when: the Autotuner keeps no per-call state.
 """
 
 from __future__ import annotations
@@ -23,7 +29,9 @@ from .autotune_call import AutotuneCall, WarmupCall
 from .plan import NO_DTYPE, Plan
 from .state import PerThread, by_tuner_id, call_on, make_private, state_of
 
-_DTYPE, _OR_NONE = repeat("dtype"), repeat(NO_DTYPE)  # arguments of getattr, for `map`
+# The second and third arguments of getattr, for `map`.
+_DTYPE = repeat("dtype")
+_OR_NONE = repeat(NO_DTYPE)
 
 
 class _Timings(PerThread):
@@ -112,7 +120,8 @@ def _wrap_run(autotuner: Any, edits: Edits) -> Any:
                 pick, dtype_names = plan.layouts[call]
             except (KeyError, TypeError):
                 pick, dtype_names = plan.lay_out(call, kwargs)
-            key, cache = pick(values) + dtype_names, self.cache
+            key = pick(values) + dtype_names
+            cache = self.cache
             try:
                 config = cache.get(key) if type(cache) is dict else cache[key] if key in cache else None  # noqa: SIM401
             except TypeError:  # it cannot be hashed: Triton will say so, unless a library makes the key

@@ -1,4 +1,10 @@
-"""Patch `triton-cache-io`: a passing error of a network file system does not kill a rank."""
+"""Patch `triton-cache-io`: a passing error of a network file system does not kill a rank.
+
+Upstream: EBUSY or ESTALE from the cache folder ends the launch, even in the clean-up after a finished write.
+Patch: retry those two for about a second, and ignore a failed clean-up.
+Fallback: declines if FileCacheManager has changed shape.
+Remove when: Triton retries them.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +19,6 @@ from typing import Any
 import wrapt
 
 from autopatch.core.edits import Declined, Edits, expect_function
-from autopatch.patches.distributed import rank_caches
 
 _PASSING = (errno.EBUSY, errno.ESTALE)
 _PAUSES = (0.02, 0.1, 0.3, 0.6)
@@ -36,10 +41,12 @@ def apply(triton: Any, edits: Edits) -> None:
     for name in ("put", "get_file", "get_group"):
         _wrap_in_retry(cache.FileCacheManager, name, edits)
     _wrap_in_retry(triton.compiler.compiler.CompiledKernel, "__init__", edits)
-    expect_function(triton.runtime.Autotuner, "check_disk_cache")  # tuner.py retries that
+    expect_function(triton.runtime.Autotuner, "check_disk_cache")  # autotuner.py retries that
 
 
 def for_rank_caches(triton: Any, edits: Edits) -> None:
+    from autopatch.patches.distributed import rank_caches
+
     rank_caches.apply_to_triton(triton, edits)
     _wrap_opening(triton.runtime.cache.FileCacheManager, edits)
 
@@ -50,6 +57,8 @@ def _wrap_opening(manager_class: type, edits: Edits) -> None:
     @edits.replacing(manager_class, "__init__")
     def open_folder(*args: Any, **kwargs: Any) -> Any:
         if "rank-caches" in open_folder.patches:
+            from autopatch.patches.distributed import rank_caches
+
             rank_caches.before_triton_opens()
         call = partial(stock, *args, **kwargs)
         return retry(call) if "triton-cache-io" in open_folder.patches else call()

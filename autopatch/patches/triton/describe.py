@@ -1,4 +1,4 @@
-"""Turns a tuner's launch into the plain data that `choice/` takes."""
+"""Turns a tuner's launch into the plain data that `pins/` takes."""
 
 from __future__ import annotations
 

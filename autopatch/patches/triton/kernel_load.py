@@ -1,6 +1,10 @@
-"""Patch `triton-kernel-load`: no thread sees a half-loaded CompiledKernel.
+"""Patch `triton-kernel-load`: no thread launches a half-loaded kernel.
 
-Triton publishes the launcher before the function handle. We load into a private copy and publish it whole.
+Upstream: CompiledKernel._init_handles sets `_run` before the function handle, so a second thread can launch a null
+handle.
+Patch: load into a private copy, and publish the launcher after the handle.
+Fallback: declines if `_init_handles` is missing.
+Remove when: Triton sets the handle first.
 """
 
 from __future__ import annotations

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from autopatch import pins
 from autopatch.core import edits, events, log
-from autopatch.pins import decide, in_force
 
 from . import describe
 from .state import state_of
@@ -19,9 +19,11 @@ def narrow(tuner: Any, kwargs: dict[str, Any], configs: Any, patches: set[str]) 
     if "deferred-errors" in patches:
         log.raise_deferred()
     if not state.reached_run and "autotune-lock" in patches:
-        edits.bypassed["autotune-lock"] = f"{_whose(tuner)} tunes without taking turns"
-    if "autotune-choice" not in patches or not decide.asked_for():
+        edits.bypassed["autotune-lock"] = f"{_whose(tuner)} tunes without our locks"
+    if "autotune-choice" not in patches or not pins.asked_for():
         return configs
+    from autopatch.pins import decide
+
     valid = describe.in_grid_order(tuner, configs)
     place = decide.pinned(describe.launch(tuner, {**(getattr(tuner, "nargs", None) or {}), **kwargs}, valid))
     if place is None:
@@ -34,9 +36,11 @@ def narrow(tuner: Any, kwargs: dict[str, Any], configs: Any, patches: set[str]) 
 def watched(tuner: Any, launch: Callable[..., Any]) -> Callable[..., Any]:
     """Only a launch can show whether another `run` comes to ours, as fla's does, or to our pruning."""
     state = state_of(tuner)
-    if state.checked_run is type(tuner).run or not decide.asked_for():
+    if state.checked_run is type(tuner).run or not pins.asked_for():
         state.checked_run = type(tuner).run
         return launch
+
+    from autopatch.pins import in_force
 
     def launch_and_check(*args: Any, **kwargs: Any) -> Any:
         state.reached_run = False
@@ -44,7 +48,7 @@ def watched(tuner: Any, launch: Callable[..., Any]) -> Callable[..., Any]:
         if not (state.reached_run or state.reached_pruning or len(tuner.configs) < 2):
             described = describe.launch(tuner, {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}, [])
             is_meant = in_force.matching(described) or described.kernel in in_force.from_files.shapes
-            report(tuner, {"autotune-choice"}, pins_hold=not is_meant and decide.asked_for() == ["pins"])
+            report(tuner, {"autotune-choice"}, pins_hold=not is_meant and pins.asked_for() == ["pins"])
         state.checked_run = type(tuner).run
         return result
 
@@ -52,7 +56,7 @@ def watched(tuner: Any, launch: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def report(tuner: Any, patches: set[str], *, pins_hold: bool) -> None:
-    if "autotune-choice" in patches and (lost := decide.asked_for(pins_too=not pins_hold)):
+    if "autotune-choice" in patches and (lost := pins.asked_for(pins_too=not pins_hold)):
         how = f"{_whose(tuner)} chooses the configs of {describe.name(tuner)} itself, ignoring {' and '.join(lost)}"
         edits.bypassed["autotune-choice"] = how
         log.suspect(how, topic=type(tuner).run)

@@ -16,7 +16,8 @@ class Plan:
     """Users may change the tuner at any time, so each use checks it."""
 
     def __init__(self, tuner: Any) -> None:
-        self.keys, self.arg_names = _snapshot(tuner.keys), _snapshot(tuner.arg_names)
+        self.keys = _snapshot(tuner.keys)
+        self.arg_names = _snapshot(tuner.arg_names)
         self.layouts: dict[tuple[Any, ...], tuple[Any, tuple[str, ...]]] = {}
         self.options: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
 
@@ -25,7 +26,8 @@ class Plan:
 
         `call` is the count of positional arguments, the keywords, and then each value's dtype.
         """
-        count, dtypes = call[0], call[1 + len(kwargs) :]
+        count = call[0]
+        dtypes = call[1 + len(kwargs) :]
         place = dict(zip(self.arg_names, range(count), strict=False))
         place.update((name, count + index) for index, name in enumerate(kwargs) if name in self.arg_names)
         places = [place[name] for name in self.keys if name in place]

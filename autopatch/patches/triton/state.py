@@ -25,7 +25,7 @@ class TunerState:
         self.latest: dict[str, Any] = {}  # the values of the thread that set `best_config` last
         self.unpublished: set[Any] = set()  # keys whose config in the tuner's cache may still change
         self.plan: Any = None  # the warm path's
-        # For libraries with a `run` of their own; see foreign_runs.py.
+        # For libraries with a `run` of their own; see overridden_runs.py.
         self.checked_run: Any = None
         self.reached_run = False
         self.reached_pruning = False

@@ -1,5 +1,6 @@
 """`with set_stance(...)` and `error_on_graph_break` on a worker."""
 
+import functools
 import linecache
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from support import LONG, Pause, Task, fork, on_thread
 from torch.compiler import set_stance
-from torch_support import TORCH, Backend, new_function
+from torch_support import TORCH, Backend, backward_on_autograds_thread, new_function
 
 
 def compiles():
@@ -68,24 +69,11 @@ def test_a_call_survives_a_block_that_ends_while_it_reads_the_stance():
 
 @pytest.mark.harmless
 def test_a_workers_block_reaches_autograds_own_threads():
-    class Nested(torch.autograd.Function):
-        """Deep enough, the engine continues on a C++ thread of its own."""
-
-        @staticmethod
-        def forward(ctx, x, depth):
-            ctx.depth = depth
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            seen.add(torch._dynamo.eval_frame._stance.stance)
-            if ctx.depth:
-                with torch.enable_grad():
-                    Nested.apply(torch.ones((), requires_grad=True), ctx.depth - 1).backward()
-            return grad, None
-
     seen = set()
-    on_thread(eagerly, Nested.apply(torch.ones((), requires_grad=True), 70).backward)
+    backward = functools.partial(
+        backward_on_autograds_thread, lambda: seen.add(torch._dynamo.eval_frame._stance.stance)
+    )
+    on_thread(eagerly, backward)
     assert seen == {"force_eager"}
 
 

@@ -72,13 +72,14 @@ def test_an_allocator_may_call_the_one_that_it_replaced():
 
 
 @pytest.mark.harmless
+@per_context_allocator
 def test_a_worker_that_sets_one_allocator_again_and_again_keeps_it():
     mine, pool = (lambda *request: "mine"), ThreadPoolExecutor(1)
     for _ in range(3):
         triton.set_allocator(mine)
         pool.submit(triton.set_allocator, mine).result()
         use("main")
-        assert TRITON < (3, 5) or pool.submit(allocate).result() == "mine"
+        assert pool.submit(allocate).result() == "mine"
 
 
 @per_context_allocator
