@@ -3,7 +3,7 @@ from importlib import import_module
 
 GROUPS = {
     "cpu": ["start_up", "threads", "assignments", "compiles", "tuning", "jobs"],
-    "gpu": ["launches", "warm_model", "graph_serving", "cold_start", "fla_first_call", "replay"],
+    "gpu": ["launches", "warm_model", "graph_serving", "cold_start", "winners", "fla_first_call", "replay"],
 }
 
 for word in sys.argv[1:] or ["cpu"]:

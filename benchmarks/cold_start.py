@@ -13,6 +13,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from .measure import OURS, STOCK, call, result_of, show, start
 
+ASYNC = "AsyncCompileMode"
+
 
 @triton.jit
 def matmul(a, b, c, n, SALT: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
@@ -42,6 +44,9 @@ def first_launches(contender, threads):
     kernels = [new_kernel(salt) for salt in range(threads)]
     torch.cuda.synchronize()
     begin = time.perf_counter()
+    if contender == ASYNC:
+        with ThreadPoolExecutor(16) as pool, triton.AsyncCompileMode(pool):
+            kernels[0].only_compile()
     list(ThreadPoolExecutor(threads).map(lambda kernel: kernel.launch(), kernels))
     torch.cuda.synchronize()
     return time.perf_counter() - begin
@@ -88,11 +93,26 @@ def cold(function, contender, *arguments):
         return call(function, contender, *arguments, TRITON_CACHE_DIR=cache)
 
 
-def crowds():
-    for label, threads, target in (("one kernel, 12 configs", 1, 0.45), ("eight threads, eight kernels", 8, 0.8)):
-        pairs = [[cold(first_launches, contender, threads) for contender in (OURS, STOCK)] for _ in range(2)]
-        note = ", ".join(f"{ours:.1f} against {stock:.1f} s" for ours, stock in pairs)
-        show(f"first launch, {label}", median(ours / stock for ours, stock in pairs), target, note)
+def first_launch():
+    """Beside what Triton offers: compiling ahead on a pool, and its result cache, which helps from the second start."""
+    stock = [cold(first_launches, STOCK, 1) for _ in range(2)]
+    for contender, target in ((OURS, 0.25), (ASYNC, None)):
+        times = [cold(first_launches, contender, 1) for _ in range(2)]
+        note = f"{median(times):.2f} against {median(stock):.2f} s"
+        show(f"first launch, one kernel, 12 configs: {contender}", median(times) / median(stock), target, note)
+    with tempfile.TemporaryDirectory() as cache:
+        call(first_launches, OURS, 1, TRITON_CACHE_DIR=cache, TRITON_CACHE_AUTOTUNING=1)
+        stock, ours, cached = (
+            call(first_launches, contender, 1, TRITON_CACHE_DIR=cache, TRITON_CACHE_AUTOTUNING=caches)
+            for contender, caches in ((STOCK, 0), (OURS, 0), (STOCK, 1))
+        )
+    for contender, seconds in ((OURS, ours), ("cache_results", cached)):
+        show(f"second start, binaries warm: {contender}", seconds / stock, note=f"{seconds:.2f} against {stock:.2f} s")
+
+
+def eight_threads():
+    ours, stock = (cold(first_launches, contender, 8) for contender in (OURS, STOCK))
+    show("first launch, eight threads, eight kernels", ours / stock, 0.6, f"{ours:.1f} against {stock:.1f} s")
 
 
 def ranks():
@@ -112,4 +132,4 @@ def disturbance():
 
 
 def main():
-    crowds(), ranks(), disturbance()
+    first_launch(), eight_threads(), ranks(), disturbance()

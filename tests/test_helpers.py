@@ -19,7 +19,7 @@ PLACES = {
     "CUDA graph": lambda: operations.in_cuda_graph,
 }
 NEVER_ENDS_ON_STOCK = {("backend", "compile"), ("backend", "reset")}  # it holds dynamo's lock around a backend
-MAY_RAISE_ON_STOCK = {("traced function", "compile"), ("traced function", "warm call")}  # "using FX to ... trace"
+MAY_RAISE_ON_STOCK = {("traced function", "compile"), ("traced function", "warm call")}  # the trace catches them
 # docs/limits.md lists these. They wait only if they are handed over by a plain queue.
 WAITS = {
     *((place, name) for place in ("backend", "inductor pass", "traced function") for name in ("trace", "inductor")),
@@ -58,7 +58,7 @@ def test_what_ends_on_stock_ends_and_only_a_queues_helper_waits(place, name, cap
     def outcome_of(function):
         try:
             function()
-        except RuntimeError as error:
+        except (RuntimeError, NameError) as error:
             return repr(error)
 
     restart(AUTOPATCH_AUTOTUNE_WAIT=0.3)

@@ -4,22 +4,55 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from . import ranks
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def usable_cpus() -> int:
-    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    own = Path()
+def usable() -> int:
+    return min(_allowed(0), *_quotas())
+
+
+def for_this_rank() -> int:
+    """Its share of what the ranks have together. CPUs that the launcher has bound it to are not divided again."""
+    is_torchruns = "LOCAL_WORLD_SIZE" in os.environ  # its ranks have only what it has itself
+    together = _allowed(os.getppid()) if is_torchruns else os.cpu_count() or 1
+    together = max(together, _allowed(0))
+    if ranks.stated_on_host():  # or else each rank may have a container, and so a quota, of its own
+        together = min(together, *_quotas())
+    return max(1, min(usable(), together // ranks.on_host()))
+
+
+def _allowed(pid: int) -> int:
+    with suppress(AttributeError, OSError):  # not Linux, or the parent is gone
+        return len(os.sched_getaffinity(pid))
+    return os.cpu_count() or 1
+
+
+def _quotas() -> Iterator[int]:
+    """Of our control group and each one above it."""
+    yield 2**31
+    lines = ["0::/", "1:cpu:/"]
     with suppress(OSError):
-        own = Path(_OWN_CGROUPS.read_text().rpartition("0::/")[2].partition("\n")[0])
-    # A quota and its period: in version 2 of cgroups, where any level above ours may have one, and in version 1.
-    quotas = [[level / "cpu.max"] for level in (own, *own.parents)]
-    for files in (*quotas, [Path("cpu/cpu.cfs_quota_us"), Path("cpu/cpu.cfs_period_us")]):
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            quota, period = (int(word) for file in files for word in (_CGROUPS / file).read_text().split())
-            counts += [math.ceil(quota / period)] if quota > 0 else []
-    return min(counts)
+        lines += _OWN_CGROUPS.read_text().splitlines()
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            if not controllers:  # version 2
+                yield from _quota(_CGROUPS / level / "cpu.max")
+            elif "cpu" in controllers.split(","):
+                folder = _CGROUPS / controllers / level
+                yield from _quota(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+
+
+def _quota(*files: Path) -> Iterator[int]:
+    with suppress(OSError, ValueError):  # no such file, or "max"
+        quota, period = (int(word) for file in files for word in file.read_text().split())
+        if quota > 0:
+            yield math.ceil(quota / period)

@@ -30,6 +30,7 @@ functions: dict[str, Counter[str]] = {}
 kernels: dict[str, Counter[str]] = {}
 limit_hits: dict[str, LimitHit] = {}
 winners: dict[tuple[str, str], str] = {}  # by kernel and key
+serial: dict[str, str] = {}  # why a kernel's grid compiled one config at a time
 totals: Counter[str] = Counter()
 on_event: Callable[[], object] = tuple  # is called after each compile, limit hit and tuning
 declined: dict[str, str] = {}  # each patch's reason
@@ -51,6 +52,11 @@ def note_compile_time(function: str | None, seconds: Any) -> None:
     on_event()
 
 
+def note_serial(kernel: str, reason: str) -> None:
+    if len(serial) < MOST_ENTRIES:
+        serial[kernel] = reason
+
+
 def note_winner(kernel: str, key: str, config: dict[str, Any]) -> None:
     with lock:
         if len(winners) < MOST_ENTRIES or (kernel, key) in winners:
@@ -69,7 +75,7 @@ def function_name(code: Any) -> str:
 
 
 def _forget() -> None:
-    for table in (functions, kernels, limit_hits, winners, totals):
+    for table in (functions, kernels, limit_hits, winners, serial, totals):
         table.clear()
 
 

@@ -25,7 +25,7 @@ _LAUNCHERS = (
     _Launcher("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
     _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),  # MPICH, Intel MPI, and srun --mpi=pmi2
     _Launcher("PMIX_RANK"),  # PMIx has no variable for the size
-    _Launcher("SLURM_PROCID", "SLURM_NTASKS", "SLURM_STEP_TASKS_PER_NODE"),
+    _Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
 
 
@@ -47,11 +47,23 @@ def launcher_rank() -> int | None:
     return _number(_launcher().rank)
 
 
-def on_host() -> int:
-    """How many ranks share this host. Where no launcher says, a guess: the world, but at most eight."""
+def stated_on_host() -> int | None:
+    """How many ranks share this host, if a launcher says so."""
     for launcher in _LAUNCHERS:
-        if count := re.match(r"\s*0*([1-9][0-9]*)", os.environ.get(launcher.ranks_on_host, "")):  # Slurm: "8(x4)"
-            return int(count[1])
+        # Slurm has a list by node, such as "8(x3),2". The others have one number.
+        runs = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", os.environ.get(launcher.ranks_on_host, ""))
+        node = _number("SLURM_NODEID") or 0
+        for index, (count, repeats) in enumerate(runs):
+            node -= int(repeats or 1)
+            if int(count) and (node < 0 or index == len(runs) - 1):
+                return int(count)
+    return None
+
+
+def on_host() -> int:
+    """Where no launcher says, a guess: the world, but at most eight."""
+    if stated := stated_on_host():
+        return stated
     group = process_group()
     world = options.current.world_size or (group and group.get_world_size()) or _number(_launcher().world_size)
     return min(world or 1, 8)
@@ -96,7 +108,11 @@ def check(chosen: options.Options) -> None:
 
 
 def _launcher() -> _Launcher:
-    return next((launcher for launcher in _LAUNCHERS if _number(launcher.rank) is not None), _Launcher())
+    found = next((launcher for launcher in _LAUNCHERS if _number(launcher.rank) is not None), _Launcher())
+    if found.rank == "SLURM_PROCID" and found.world_size not in os.environ:
+        # A batch script is in no step. In a step, `srun --preserve-env` leaves this one at the job's size.
+        return found._replace(world_size="SLURM_NTASKS")
+    return found
 
 
 def _number(variable: str) -> int | None:

@@ -283,6 +283,12 @@ PATCHES = (
         on("triton.autotuner:for_parallel_compile", "triton"),
     ),
     Patch(
+        "quick-timing",
+        "a grid is timed in a tenth of the time",
+        f"{LAUNCHES}, triton.testing.do_bench",
+        on("triton.autotuner:for_quick_timing", "triton"),
+    ),
+    Patch(
         "inductor-pins",
         "pins with no key hold under torch.compile",
         "TritonHOPifier.call_triton_kernel, FxGraphHashDetails.__init__",

@@ -55,6 +55,11 @@ class WinnerReport(TypedDict):
     config: str
 
 
+class SerialReport(TypedDict):
+    kernel: str
+    reason: str
+
+
 class Report(TypedDict):
     version: str
     host: str
@@ -68,6 +73,7 @@ class Report(TypedDict):
     limit_hits: list[LimitHit]
     kernels: list[KernelReport]
     winners: list[WinnerReport]
+    serial_compiles: list[SerialReport]
     unmatched_pins: list[str]
 
 
@@ -89,6 +95,7 @@ def build(patches: Sequence[tuple[str, str, str]]) -> Report:
         limit_hits=[hit.copy() for hit in list(events.limit_hits.values())],
         kernels=kernels,
         winners=winners,
+        serial_compiles=[SerialReport(kernel=kernel, reason=reason) for kernel, reason in events.serial.copy().items()],
         unmatched_pins=[str(pin) for pin in in_force.unmatched()],
     )
 
@@ -145,6 +152,7 @@ def summary(report: Report) -> str:
             "{first} took the first config".format(**kernel)
             for kernel in report["kernels"]
         ),
+        *("compiled serially: {kernel}: {reason}".format(**entry) for entry in report["serial_compiles"]),
         *(f"pin never matched: {pin}" for pin in report["unmatched_pins"]),
     ]
     return "\n  ".join([f"autopatch report (pid {report['pid']}{rank})", *lines])

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 
 import pytest
-from support import environment, run
+from support import ROOT, environment, run
 
 from autopatch.doctor.probes import PROBES
 
@@ -29,7 +29,7 @@ def test_a_healthy_installation():
     assert (findings["ok"], findings["hook"]["active"], findings["problems"]) == (True, True, [])
     assert findings["options"] == {"AUTOPATCH_RECOMPILE_LIMIT": "2"}
     assert {"autopatch", "python", "torch", "triton"} <= findings["versions"].keys()
-    assert {patch["state"] for patch in findings["patches"]} == {"applied", "not needed"}
+    assert {patch["state"] for patch in findings["patches"]} == {"applied", "not needed", "disabled"}
     assert [probe["on"] for probe in findings["probes"]] == [
         "skip" if probe.name == "cudagraph_callers" else "pass" for probe in PROBES
     ]
@@ -57,7 +57,7 @@ def test_each_failure_is_followed_by_what_to_do_in_80_plain_columns():
 def test_on_a_terminal_without_site(no_color):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-S", *DOCTOR[1:]]
-    root = os.path.dirname(os.path.dirname(__file__))
+    root = ROOT
     variables = environment(NO_COLOR=no_color, TERM="xterm", PYTHONPATH=root, AUTOPATCH=None)
     child = subprocess.Popen(command, stdout=theirs, stderr=theirs, env=variables)
     os.close(theirs)

@@ -189,7 +189,7 @@ def fill(path):
 def test_a_large_recording_handles_each_pin_once_and_is_sorted_at_exit(tmp_path):
     fill(path := tmp_path / "pins")
     counted = python(f"""
-        from autopatch.choice import pin_file, record
+        from autopatch.pins import pin_file, record
         handled, render, parse = [], pin_file.render_pin, pin_file._parse_pin
         pin_file.render_pin = lambda *args: handled.append(1) or render(*args)
         pin_file._parse_pin = lambda *args: handled.append(1) or parse(*args)

@@ -132,7 +132,9 @@ def _starts_torchs_worker() -> bool:
 def _for_child() -> dict[tuple[str, str], tuple[Any, ...]]:
     unset = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL
     mail = {place: tuple(note) for place, note in notes.items()}
-    for (name, key), latest in list(written.items()):
+    view = current.get()
+    patched = {setting.place: None for setting in (*view.own, *view.inherited) if hasattr(setting, "place")}
+    for (name, key), latest in (patched | written.copy()).items():
         module: Any = sys.modules.get(name)
         if key in _PER_PROCESS or name not in _variables or module is None:
             continue

@@ -26,12 +26,15 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 _shared: dict[int, SharedPool] = {}
 
 
-def _deadline(graph: Any, holder: Hold) -> float:
-    """Wait for a call of the same graph and for a capture, but not for another graph's warm-up."""
-    is_slow = time.monotonic() - holder.since > _LONGEST_REPLAY
-    if is_slow and holder.subject not in (graph, None) and not holder.values.get(_CAPTURING):
-        return 0
-    return locks.SHORT_WAIT
+def calling(graph_id: int) -> Activity:
+    def deadline(holder: Hold) -> float:
+        """Wait for a call of the same graph and for a capture, but not for another graph's warm-up."""
+        is_slow = time.monotonic() - holder.since > _LONGEST_REPLAY
+        if is_slow and holder.subject not in (graph_id, None) and not holder.values.get(_CAPTURING):
+            return 0
+        return locks.SHORT_WAIT
+
+    return Activity("CUDA graph call", deadline, _ADVICE)
 
 
 _CAPTURING = "is capturing"
@@ -52,7 +55,7 @@ class Pool:
 
     def call(self, graph: Any, inputs: list[Any], replay: Callable[[], Any]) -> Any:
         """Run `replay` under the lock. If that cannot be had, run the model without its graph."""
-        hold = Hold(Activity("CUDA graph call", partial(_deadline, graph), _ADVICE), subject=graph)
+        hold = Hold(graph.activity, subject=id(graph))
 
         def locked() -> Any:
             if not hold.acquire(self.lock):
@@ -133,10 +136,11 @@ class SharedPool(Pool):
 
     @staticmethod
     def of(trees: Any, device: int) -> SharedPool:
-        with ownership:
-            if device not in _shared or _shared[device]._is_abandoned:
-                _shared[device] = SharedPool(trees, device)
-            return _shared[device]
+        if device not in _shared or _shared[device]._is_abandoned:
+            with ownership:
+                if device not in _shared or _shared[device]._is_abandoned:
+                    _shared[device] = SharedPool(trees, device)
+        return _shared[device]
 
     def run(self, graph: Any, inputs: list[Any]) -> Any:
         if scope_value(Pool) is not None:  # a graph within a graph, whose outer one records it
@@ -147,7 +151,7 @@ class SharedPool(Pool):
         if self._is_abandoned:
             return graph.model(inputs)
         if self._last_call is not None:
-            stream = sys.modules["torch"].accelerator.current_stream(self.device)
+            stream = sys.modules["torch"]._C._accelerator_getStream(self.device)
             if self._stream is not None and stream != self._stream:
                 stream.wait_event(self._last_call)
             self._stream = stream

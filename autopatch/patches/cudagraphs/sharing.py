@@ -80,6 +80,7 @@ class _Graph:
         self.cudagraphify = cudagraphify
         self.device = options["device_index"]
         self.is_inference = options["is_inference"]
+        self.activity = pools.calling(id(self))
         self.returns_inputs: bool | None = None
         self.owner: _Caller | None = None
         self.moves = 0

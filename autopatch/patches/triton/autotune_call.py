@@ -11,13 +11,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from autopatch import pins
+from autopatch import AutopatchError, pins
 from autopatch.core import devices, edits, events, log, versions
 from autopatch.core.locks import Activity, Hold, single_flight
 from autopatch.core.scopes import Scope, scope_value
 from autopatch.pins.launch import Launch
 
-from . import describe, overridden_runs, parallel_compile, timing
+from . import describe, jit_compile, overridden_runs, parallel_compile, timing
+from .progress import Progress
+from .quick_timing import QuickTiming
 from .state import run_cold_call, state_of
 
 if TYPE_CHECKING:
@@ -36,6 +38,8 @@ class WarmupCall:
         self.patches = patches
         self.scope = Scope({})
         self.grid: parallel_compile.GridCompile | None = None
+        self.progress: Progress | None = None
+        self.quick_timing: QuickTiming | None = None
         # Then we never see the list that Triton goes on with.
         self.prunes_itself = getattr(tuner.prune_configs, "__globals__", None) is not vars(edits)
 
@@ -57,11 +61,31 @@ class WarmupCall:
         return configs
 
     def _plan_compiles(self, configs: Any, request: Callable[..., Any]) -> None:
-        if "parallel-compile" in self.patches and parallel_compile.jit_function(self.tuner) is not None:
-            self.grid = parallel_compile.GridCompile(self.tuner, configs, (*self.args, *self.kwargs.values()), request)
-            self.scope.values[parallel_compile.GridCompile, id(self.grid.jit)] = self.grid
+        self.progress = Progress(describe.name(self.tuner), len(configs or self.tuner.configs))
+        if "parallel-compile" not in self.patches:
+            return
+        if self.prunes_itself and not configs:
+            events.note_serial(describe.name(self.tuner), "the tuner has a prune_configs of its own")
+        elif parallel_compile.jit_function(self.tuner) is None:
+            events.note_serial(describe.name(self.tuner), parallel_compile.why_serial(self.tuner))
+        else:
+            arguments = (*self.args, *self.kwargs.values())
+            self.grid = parallel_compile.GridCompile(self.tuner, configs, arguments, request, self.progress)
+            self.scope.values[jit_compile.scope_key(self.grid.jit)] = self.grid
+
+    # Triton's `run` comes back to us in these three places. A warm-up has nothing to do there.
+
+    def time_after_all(self, configs: Any, benchmark: Callable[[], None]) -> None:
+        benchmark()
+
+    def bench(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return stock(self.tuner, *args, **kwargs)
+
+    def publish(self) -> None:
+        pass
 
     def _forget_grid(self) -> None:
+        self.quick_timing = None
         if self.grid is not None:
             self.grid.forget()
 
@@ -78,7 +102,8 @@ class AutotuneCall(WarmupCall):
         self.is_nested = scope_value(AutotuneCall, False)
         self.scope.values[AutotuneCall] = True
         self.key_hold = Hold(_TUNING_A_KEY)
-        self.tuning = timing.Tuning(waits_for_tunings="autotune-lock" in patches)
+        self.is_lone_in_capture = False
+        self.device_hold = timing.DeviceHold(waits_for_tunings="autotune-lock" in patches)
         self.pruned: Any = None  # if we have asked for it before Triton did
         self.valid: list[Any] = []
         self.described: Launch | None = None
@@ -90,7 +115,7 @@ class AutotuneCall(WarmupCall):
         run = partial(stock, self.tuner, *self.args, **self.kwargs)
         if not self.has_own_key:
             run = partial(self.key_hold.run, self._run_for_key, run)
-        return self._run(partial(self.tuning.run, run))
+        return self._run(partial(self.device_hold.run, run))
 
     def _run_for_key(self, run: Callable[[], Any]) -> Any:
         try:
@@ -172,11 +197,11 @@ class AutotuneCall(WarmupCall):
             self._begin_timing(configs)
         return configs
 
-    def time_after_all(self, configs: Any, bench: Callable[[], None]) -> None:
+    def time_after_all(self, configs: Any, benchmark: Callable[[], None]) -> None:
         """Triton's result cache has no answer."""
         if self.scope.is_mine():
             self._begin_timing(configs)
-        bench()
+        benchmark()
 
     def _begin_timing(self, configs: Any) -> None:
         if self.is_timing:
@@ -184,23 +209,59 @@ class AutotuneCall(WarmupCall):
         self.is_timing = True
         if len(configs) == 1 and not versions.TIMES_A_LONE_CONFIG.holds():
             return
-        self.tuning.begin(parallel_compile.device_of(self.tuner, in_parallel="parallel-compile" in self.patches))
+        self.device_hold.device = parallel_compile.device_of(self.tuner, "parallel-compile" in self.patches)
+        is_default = timing.uses_default_benchmarker(self.tuner)
+        if is_default and timing.is_capturing():
+            if len(configs) != 1:
+                raise self._error_in_capture()
+            self.is_lone_in_capture = True
+            return
         self._plan_compiles(configs, partial(self.tuner.fn.run, *self.args, **self.kwargs | {"warmup": True}))
         if self.grid is not None:
-            self.grid.step_aside = self.tuning.step_aside
-            if timing.uses_default_benchmarker(self.tuner):
+            self.grid.step_aside = self.device_hold.step_aside
+            if is_default:
                 self.grid.compile_ahead()
-        self.tuning.lock_device()
+        self.device_hold.acquire()
+        self.scope.values[devices.TUNING] = self
+        if is_default and configs and "quick-timing" in self.patches:
+            self.quick_timing = QuickTiming(len(configs))
 
-    def before_config(self, config: Any) -> None:
+    def do_bench(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """In the place of `triton.testing.do_bench`, which Triton or the user's own benchmarker has called."""
+        if self.scope.is_mine():
+            if timing.is_capturing():
+                raise self._error_in_capture()
+            self.device_hold.keep_compiles_away()
+            if self.quick_timing is not None:
+                stock = self.quick_timing.take_step() or stock
+        return stock(*args, **kwargs)
+
+    def _error_in_capture(self) -> AutopatchError:
+        key = describe.key(self.tuner, dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs)
+        return AutopatchError(
+            f"{describe.name(self.tuner)} has not been tuned for the key {key}, and cannot be timed during a CUDA "
+            "graph capture. Launch it once with that key and those dtypes before the capture, or pin it."
+        )
+
+    def bench(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_lone_in_capture:  # there is nothing to choose, and from Triton 3.8 stock times nothing either
+            return [0.0, 0.0, 0.0]
         if self.grid is not None:
-            self.grid.current_config = config
+            self.grid.current_config = kwargs.get("config")
+        if self.quick_timing is not None:
+            stock = partial(self.quick_timing.bench, stock)
+        result = stock(self.tuner, *args, **kwargs)
+        if self.progress is not None:
+            self.progress.timed += 1
+            self.progress.speak_if_due()
+        return result
 
     def publish(self) -> None:
         """The winner is in the tuner's cache. Let `pins/` hear of it, and then let other threads use it."""
         if not self.scope.is_mine():
             return
-        self.tuning.end()
+        self.device_hold.release()
+        self.scope.values.pop(devices.TUNING, None)
         self._forget_grid()
         if self.missed_at is None:
             return

@@ -13,19 +13,20 @@ Remove when: the Autotuner keeps no per-call state.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from itertools import repeat
 from types import FunctionType, SimpleNamespace
 from typing import Any
 from weakref import ref
 
-from autopatch.core import versions
+from autopatch.core import devices, versions
 from autopatch.core.edits import Edits, Untested, expect, expect_function
+from autopatch.core.scopes import scope_value
 from autopatch.patches.config.threads import follow_helpers
 from autopatch.patches.dynamo.own_frames import never_compiled
 
-from . import cache_io, overridden_runs, parallel_compile, timing
-from .autotune_call import AutotuneCall, WarmupCall
+from . import cache_io, jit_compile
 from .plan import NO_DTYPE, Plan
 from .state import PerThread, by_tuner_id, call_on, make_private, state_of
 
@@ -43,11 +44,16 @@ class _Timings(PerThread):
             vars(tuner)[self.name] = value  # no call would drop a private value, whose configs may hold the tuner
             return
         super().__set__(tuner, value)
-        if isinstance(call, AutotuneCall):
-            call.publish()
+        call.publish()
 
 
 _TIMINGS = _Timings("configs_timings")
+
+
+@cache
+def _load(module: str) -> Any:
+    """Many programs import Triton and never tune a kernel."""
+    return import_module(f"{__package__}.{module}")
 
 
 def for_choice(triton: Any, edits: Edits) -> None:
@@ -63,7 +69,7 @@ def for_lock(triton: Any, edits: Edits) -> None:
     run = wrap(triton, edits)
     make_private(triton.runtime.Autotuner, edits)
     follow_helpers(edits)
-    timing.wrap_benchmark(triton.testing, edits)
+    _wrap_do_bench(triton.testing, edits)
     edits.set(run, "serialized", True)  # tells fla not to add its own global lock
 
 
@@ -75,7 +81,14 @@ def for_fast_path(triton: Any, edits: Edits) -> None:
 
 
 def for_parallel_compile(triton: Any, edits: Edits) -> None:
-    parallel_compile.apply(triton, edits)
+    jit_compile.apply(triton, edits)
+    wrap(triton, edits)
+
+
+def for_quick_timing(triton: Any, edits: Edits) -> None:
+    expect_function(triton.testing, "_summarize_statistics", "times", "quantiles", "return_mode")
+    expect_function(triton.runtime.Autotuner, "_bench", "self", "args", "config")
+    _wrap_do_bench(triton.testing, edits)
     wrap(triton, edits)
 
 
@@ -121,13 +134,13 @@ def _wrap_run(autotuner: Any, edits: Edits) -> Any:
             except (KeyError, TypeError):
                 pick, dtype_names = plan.lay_out(call, kwargs)
             key = pick(values) + dtype_names
-            cache = self.cache
+            winners = self.cache
             try:
-                config = cache.get(key) if type(cache) is dict else cache[key] if key in cache else None  # noqa: SIM401
+                config = winners.get(key) if type(winners) is dict else _look_up(winners, key)
             except TypeError:  # it cannot be hashed: Triton will say so, unless a library makes the key
                 config = key = None
             if config is None or (state.unpublished and key in state.unpublished):
-                return AutotuneCall(self, args, kwargs, patches, key).launch(beneath)
+                return _load("autotune_call").AutotuneCall(self, args, kwargs, patches, key).launch(beneath)
         else:
             config = configs[0] if configs else None
         if "autotune-fast-path" not in patches or not isinstance(config, config_class):
@@ -156,6 +169,11 @@ def _wrap_run(autotuner: Any, edits: Edits) -> Any:
     return run
 
 
+def _look_up(winners: Any, key: Any) -> Any:
+    """As Triton does, since a library's own mapping may have no `get`."""
+    return winners[key] if key in winners else None  # noqa: SIM401
+
+
 def _wrap_pruning(tuner_class: Any, run: Any, edits: Edits) -> None:
     stock_prune = expect_function(tuner_class, "prune_configs", "self")
     stock_launcher = expect_function(tuner_class, "__getitem__", "self")
@@ -173,13 +191,15 @@ def _wrap_pruning(tuner_class: Any, run: Any, edits: Edits) -> None:
             return call.prune(prune)
         if type(self).run is run:
             return prune()
-        return overridden_runs.narrow(self, args[0] if args else kwargs.get("kwargs", {}), prune(), run.patches)
+        return _load("overridden_runs").narrow(
+            self, args[0] if args else kwargs.get("kwargs", {}), prune(), run.patches
+        )
 
     @edits.replacing(tuner_class, "__getitem__", hot=True)
     def launcher(self: Any, grid: Any) -> Any:
         if type(self).run is run or "autotune-choice" not in run.patches:
             return stock_launcher(self, grid)
-        return overridden_runs.watched(self, stock_launcher(self, grid))
+        return _load("overridden_runs").watched(self, stock_launcher(self, grid))
 
 
 def _wrap_bench(tuner_class: Any, edits: Edits) -> None:
@@ -187,9 +207,17 @@ def _wrap_bench(tuner_class: Any, edits: Edits) -> None:
 
     @edits.replacing(tuner_class, "_bench")
     def bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(call := call_on(self), AutotuneCall):
-            call.before_config(kwargs.get("config"))
-        return stock(self, *args, **kwargs)
+        call = call_on(self)
+        return stock(self, *args, **kwargs) if call is None else call.bench(stock, *args, **kwargs)
+
+
+def _wrap_do_bench(testing: Any, edits: Edits) -> None:
+    stock = expect_function(testing, "do_bench", "fn")
+
+    @edits.replacing(testing, "do_bench")
+    def do_bench(*args: Any, **kwargs: Any) -> Any:
+        call = scope_value(devices.TUNING)
+        return stock(*args, **kwargs) if call is None else call.do_bench(stock, *args, **kwargs)
 
 
 def _wrap_warmup(tuner_class: Any, run: Any, edits: Edits) -> None:
@@ -198,7 +226,7 @@ def _wrap_warmup(tuner_class: Any, run: Any, edits: Edits) -> None:
     @edits.replacing(tuner_class, "warmup")
     @never_compiled
     def warmup(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return WarmupCall(self, args, kwargs, run.patches).launch(stock)
+        return _load("autotune_call").WarmupCall(self, args, kwargs, run.patches).launch(stock)
 
 
 def _wrap_result_cache(tuner_class: Any, run: Any, edits: Edits) -> None:
@@ -206,7 +234,7 @@ def _wrap_result_cache(tuner_class: Any, run: Any, edits: Edits) -> None:
 
     @edits.replacing(tuner_class, "check_disk_cache")
     def check_disk_cache(self: Any, tuning_key: Any, configs: Any, bench_fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(call := call_on(self), AutotuneCall):
+        if (call := call_on(self)) is not None:
             bench_fn = partial(call.time_after_all, configs, bench_fn)
         check = partial(stock, self, tuning_key, configs, bench_fn, *args, **kwargs)
         return cache_io.retry(check) if "triton-cache-io" in run.patches else check()

@@ -16,6 +16,7 @@ from autopatch.core import locks
 from autopatch.core.locks import after_fork
 
 from . import compile_threads
+from .progress import Progress
 
 _running: set[Future[Any]] = set()  # of all launches
 after_fork(_running.clear)
@@ -28,7 +29,8 @@ class _Generated(BaseException):
 class CompilePool:
     """One launch's. It ends before the launch times anything, so the program never sees its threads."""
 
-    def __init__(self, grid_size: int) -> None:
+    def __init__(self, grid_size: int, progress: Progress) -> None:
+        self._progress = progress
         self._size = compile_threads.for_grid(grid_size)
         self._size_in_process = compile_threads.in_process()
         self._executor = ThreadPoolExecutor(self._size, thread_name_prefix="autopatch-compile")
@@ -45,6 +47,7 @@ class CompilePool:
             return self._submit_stages(src, compile_it, *generated.args)
         except Exception as error:
             outcome.set_exception(error)
+        self._progress.compiled += 1
         return outcome
 
     def _submit_stages(self, src: Any, compile_it: Callable[[], Any], module: Any, context: Any) -> Future[Any] | None:
@@ -69,17 +72,30 @@ class CompilePool:
     def _wait_for_room(self) -> None:
         """Each launch may always have one compile running."""
         _running.difference_update([future for future in list(_running) if future.done()])
-        self._mine.intersection_update(_running)
-        if self._mine and (len(self._mine) >= self._size or len(_running) >= self._size_in_process):
-            wait(self._mine, locks.LONG_WAIT, FIRST_COMPLETED)
+        self._collect()
+        if len(self._mine) >= self._size or len(_running) >= self._size_in_process:
+            self.wait_for_one()
+
+    def wait_for_one(self) -> bool:
+        """False if none is running, or after the deadline."""
+        for _ in range(int(locks.LONG_WAIT) + 1 if self._mine else 0):
+            wait(self._mine, 1, FIRST_COMPLETED)
+            if self._collect():
+                return True
+        return False
+
+    def _collect(self) -> int:
+        done = {future for future in self._mine if future.done()}
+        self._mine -= done
+        _running.difference_update(done)
+        self._progress.compiled += len(done)
+        self._progress.speak_if_due()
+        return len(done)
 
     def shut_down(self) -> None:
         """After the deadline, the launch compiles for itself what has not ended."""
-        while self._mine:
-            done, self._mine = wait(self._mine, locks.LONG_WAIT, FIRST_COMPLETED)
-            _running.difference_update(done)
-            if not done:
-                break
+        while self.wait_for_one():
+            pass
         self._executor.shutdown(wait=not self._mine, cancel_futures=True)
 
 

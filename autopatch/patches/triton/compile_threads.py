@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from autopatch.core import options, ranks
-from autopatch.core.cpus import usable_cpus
+from autopatch.core import cpus, options, ranks
 
 MOST_THREADS = 16
 
 
 def in_process() -> int:
     """For all launches together."""
-    return options.current.compile_threads or max(1, min(usable_cpus() // ranks.on_host(), MOST_THREADS))
+    return options.current.compile_threads or min(cpus.for_this_rank(), MOST_THREADS)
 
 
 def for_grid(size: int) -> int:
-    """More would compile what the next rank is compiling."""
-    share = -(-size // _ranks_sharing_cache())
-    return max(1, min(in_process(), share))
+    """Where ranks share CPUs, more threads would only compile what the next rank is compiling."""
+    if cpus.for_this_rank() < cpus.usable():
+        size = -(-size // _ranks_sharing_cache())
+    return max(1, min(in_process(), size))
 
 
 def from_this_ranks_share(configs: list[Any]) -> list[Any]:

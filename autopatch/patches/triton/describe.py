@@ -44,6 +44,10 @@ def in_grid_order(tuner: Any, configs: Any) -> list[Any]:
     return sorted(configs, key=lambda config: place.get(id(config), len(place)))
 
 
+def key(tuner: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    return dict(items({name: arguments[name] for name in tuner.keys if name in arguments}))
+
+
 def launch(tuner: Any, arguments: dict[str, Any], valid: list[Any]) -> Launch:
     given = {name: arguments[name] for name in tuner.arg_names if name in arguments}  # however they were passed
     return Launch(
@@ -51,7 +55,7 @@ def launch(tuner: Any, arguments: dict[str, Any], valid: list[Any]) -> Launch:
         function=tuner.base_fn,
         source=_source(tuner),
         tuned_by=tuple(tuner.keys),
-        key=dict(items({name: given[name] for name in tuner.keys if name in given})),
+        key=key(tuner, given),
         dtypes=tuple(str(value.dtype).removeprefix("torch.") for value in given.values() if hasattr(value, "dtype")),
         device=device(),
         grid=values(tuner.configs),

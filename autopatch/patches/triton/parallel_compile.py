@@ -13,16 +13,15 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
-from autopatch.core import locks, options
-from autopatch.core.edits import Edits, expect
-from autopatch.core.scopes import own_scopes, scope_value
+from autopatch.core import events, options
 
-from . import compile_threads, timing
+from . import compile_threads, describe, timing
 from .compile_pool import CompilePool, try_submit
+from .progress import Progress
 
 # With any of these, someone watches the compiler or has code of their own in it, and sees what stock shows.
 _KNOBS = {
@@ -55,7 +54,7 @@ class _Submitted(Exception):
 class GridCompile:
     """The compiles of one cold launch or warm-up."""
 
-    def __init__(self, tuner: Any, configs: Any, arguments: tuple[Any, ...], request: Callable[..., Any]) -> None:
+    def __init__(self, tuner: Any, configs: Any, arguments: Any, request: Callable[..., Any], progress: Progress):
         self.jit = jit_function(tuner)
         self.current_config: Any = None  # the one being timed
         self.step_aside: Callable[[Callable[[], Any]], Any] = lambda compile_it: compile_it()
@@ -64,10 +63,13 @@ class GridCompile:
         self._futures: dict[Any, Future[Any]] = {}
         self._request_errors: dict[int, Exception] = {}  # by id of the config
         self._pool: CompilePool | None = None  # while we are asking ahead
-        self._ahead = [] if why_serial(tuner) else list(configs)
+        self._progress = progress
+        self._why_serial = why_serial(tuner)
+        self._ahead = [] if self._why_serial else list(configs)
         if any(hasattr(argument, "block_shape") for argument in arguments):
             # A hook may give a tensor descriptor the block shape that is to be compiled.
             self._ahead = [config for config in self._ahead if not self._has_hook(config)]
+            self._why_serial = self._why_serial or "a hook may change a tensor descriptor"
 
     def compile(self, stock: Callable[..., Any], src: Any, **keywords: Any) -> Any:
         """In the place of the JITFunction's `compile`."""
@@ -85,6 +87,8 @@ class GridCompile:
         future = self._futures.pop(key, None)
         if future is not None and future.done():
             return future.result()
+        if self._why_serial:
+            events.note_serial(describe.name(self._tuner), self._why_serial)
         return self.step_aside(compile_it)
 
     def compile_ahead(self, *, will_launch: bool = True) -> None:
@@ -97,14 +101,16 @@ class GridCompile:
         timing.run_compiles(partial(self._compile_on_pool, configs, will_launch=will_launch))
 
     def _compile_on_pool(self, configs: list[Any], *, will_launch: bool) -> None:
-        pool = CompilePool(len(configs))
+        pool = CompilePool(len(configs), self._progress)
         try:
             self._pool = pool
             for config in configs:
                 if not self._ask_for(config, keep_error=will_launch):
                     break
             if will_launch:
-                self._build_launcher()
+                self._build_launcher(pool)
+            if len(self._futures) > 1 and compile_threads.for_grid(len(configs)) == 1:
+                events.note_serial(describe.name(self._tuner), "this rank's share of the CPUs or of the grid is one")
         finally:
             self._pool = None
             pool.shut_down()
@@ -126,10 +132,11 @@ class GridCompile:
             return not is_from_jit
         return True
 
-    def _build_launcher(self) -> None:
+    def _build_launcher(self, pool: CompilePool) -> None:
         """Up to Triton 3.6 that compiles C code, which serves the whole grid. Do it while the last configs compile."""
         futures = self._futures.values()
-        wait(futures, locks.LONG_WAIT, FIRST_COMPLETED)
+        if not any(future.done() for future in futures):
+            pool.wait_for_one()
         for future in futures:
             if future.done() and future.exception() is None:
                 kernel = future.result()
@@ -142,30 +149,9 @@ class GridCompile:
     def forget(self) -> None:
         """The errors' tracebacks hold the arguments."""
         self._ahead = []
+        self._why_serial = ""  # what compiles from here on is the winner alone
         self._futures.clear()
         self._request_errors.clear()
-
-
-class _CompileAttribute:
-    """Each JITFunction keeps Triton's `compile` as an attribute, and reads it only for a kernel that it lacks."""
-
-    def __get__(self, jit: Any, owner: type | None = None) -> Any:
-        if jit is None or "compile" not in vars(jit):
-            raise AttributeError("compile")
-        grid = scope_value((GridCompile, id(jit)), among=own_scopes())
-        return vars(jit)["compile"] if grid is None else partial(grid.compile, vars(jit)["compile"])
-
-    def __set__(self, jit: Any, value: Any) -> None:
-        vars(jit)["compile"] = value
-
-    def __delete__(self, jit: Any) -> None:
-        del vars(jit)["compile"]
-
-
-def apply(triton: Any, edits: Edits) -> None:
-    expect(triton.runtime, "Heuristics", "JITFunction")
-    expect(triton.compiler.compiler, "get_cache_invalidating_env_vars")
-    edits.set(triton.runtime.JITFunction, "compile", _CompileAttribute())
 
 
 def why_serial(tuner: Any) -> str:
@@ -180,7 +166,7 @@ def why_serial(tuner: Any) -> str:
         return "a wrapper other than triton.heuristics lies around the kernel"
     if triton.runtime._async_compile.active_mode.get() is not None:
         return "your AsyncCompileMode does the compiling"
-    if getattr(tuner._bench, "__func__", None) is not triton.runtime.Autotuner._bench:
+    if not timing.has_stock_bench(tuner):
         return "the tuner's own _bench may skip configs"
     if jit.pre_run_hooks:
         return "the kernel has a pre-run hook"
@@ -206,7 +192,7 @@ def jit_function(tuner: Any) -> Any:
     return inner if run is runtime.JITFunction.run else None
 
 
-def device_of(tuner: Any, *, in_parallel: bool) -> Any:
+def device_of(tuner: Any, in_parallel: bool) -> Any:
     """A kernel that needs no driver counts as on the first."""
     if jit_function(tuner) is None:
         return 0

@@ -12,12 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 from autopatch.core import devices
-from autopatch.core.edits import Edits, expect_function
 from autopatch.core.locks import Activity, Hold, after_fork
-from autopatch.core.scopes import Scope, here, scope_value
+from autopatch.core.scopes import Scope, here
 
 LONGEST_WAIT = 5.0  # seconds, of a timing for compiles and the other way round
-_SMALLEST_SHARE = 1 / 8
 
 # Without `autotune-lock`, a tuning waits for captures alone.
 _BESIDE_TUNINGS = Activity(
@@ -26,14 +24,14 @@ _BESIDE_TUNINGS = Activity(
     devices.ADVICE,
 )
 
-_tunings: set[Tuning] = set()  # that are under way
+_quiet_timings: set[Scope] = set()
 _compiles: set[Scope] = set()
-after_fork(_tunings.clear)
+after_fork(_quiet_timings.clear)
 after_fork(_compiles.clear)
 
 
 def run_compiles(compile_them: Callable[[], Any]) -> Any:
-    _wait_until_closed(lambda: [tuning.hold for tuning in list(_tunings) if tuning.is_quiet])
+    _wait_until_closed(_quiet_timings)
     scope = Scope({run_compiles: True})
     try:
         _compiles.add(scope)
@@ -42,86 +40,89 @@ def run_compiles(compile_them: Callable[[], Any]) -> Any:
         _compiles.discard(scope)
 
 
-def _wait_until_closed(scopes: Callable[[], list[Any]]) -> None:
+def _wait_until_closed(scopes: set[Scope]) -> None:
     """It does not wait for a scope that this thread is in."""
     deadline = time.monotonic() + LONGEST_WAIT
-    while any(scope.values and scope not in here.scopes for scope in scopes()) and time.monotonic() < deadline:
+    while any(scope.values and scope not in here.scopes for scope in list(scopes)) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
-class Tuning:
-    """From before its compiles until it has a winner."""
+class DeviceHold:
+    """One tuning's hold on its device."""
 
     def __init__(self, *, waits_for_tunings: bool) -> None:
-        self.hold = Hold(devices.TUNING if waits_for_tunings else _BESIDE_TUNINGS)
-        self.device: int | None = None
-        self.most_at_once = 1
-        self.is_quiet = False  # it keeps compiles away
+        self.device = 0
+        self._hold = Hold(devices.TUNING if waits_for_tunings else _BESIDE_TUNINGS)
 
     def run(self, launch: Callable[[], Any]) -> Any:
         try:
-            return self.hold.run(launch)
+            return self._hold.run(launch)
         finally:
-            _tunings.discard(self)
+            _quiet_timings.discard(self._hold)
 
-    def begin(self, device: int) -> None:
-        self.device = device
-        _tunings.add(self)
-        concurrent = [tuning for tuning in list(_tunings) if tuning.device == device]
-        for tuning in concurrent:
-            tuning.most_at_once = max(tuning.most_at_once, len(concurrent))
+    def acquire(self) -> None:
+        self._hold.acquire(devices.device_lock(self.device))
+        if self._hold in _quiet_timings:
+            _wait_until_closed(_compiles)
 
-    def lock_device(self) -> None:
-        assert self.device is not None
-        self.hold.acquire(devices.device_lock(self.device))
-        self.hold.values[Tuning] = self
-        if self.is_quiet:
-            _wait_until_closed(lambda: list(_compiles))
-
-    def end(self) -> None:
-        self.hold.release()
-        _tunings.discard(self)
+    def release(self) -> None:
+        self._hold.release()
 
     def step_aside(self, compile_it: Callable[[], Any]) -> Any:
         """For a compile that the timing has come upon."""
-        if not self.hold.values:
+        if not self._hold.values:
             return compile_it()
-        self.hold.release()
+        self.release()
         try:
             result = compile_it()
         except Exception:
-            self.lock_device()  # Triton goes on with the next config
+            self.acquire()  # Triton goes on with the next config
             raise
-        self.lock_device()
+        self.acquire()
         return result
 
-    def keep_quiet(self) -> None:
+    def keep_compiles_away(self) -> None:
         """Until the end, so that all configs are timed alike."""
-        if not self.is_quiet:
-            _wait_until_closed(lambda: list(_compiles))
-            self.is_quiet = True
+        if self._hold not in _quiet_timings:
+            _wait_until_closed(_compiles)
+            _quiet_timings.add(self._hold)
+
+
+def has_stock_bench(tuner: Any) -> bool:
+    """A library's own `_bench`, in a subclass or in the place of Triton's, may skip configs."""
+    ours = getattr(tuner._bench, "__func__", None)
+    beneath = getattr(ours, "__wrapped__", None)
+    return hasattr(ours, "patches") and _is_from(beneath, "triton.runtime.autotuner") and _is_from(ours, "autopatch.")
 
 
 def uses_default_benchmarker(tuner: Any) -> bool:
     """Then every config is sure to be launched."""
-    if tuner._do_bench is not None:
+    if not has_stock_bench(tuner):
         return False
-    benchmarker = tuner.do_bench
-    return benchmarker is sys.modules["triton"].testing.do_bench and benchmarker.__module__ == "triton.testing"
+    if tuner._do_bench is None:
+        benchmarker = tuner.do_bench
+    elif _only_wraps_the_default(tuner._do_bench):
+        benchmarker = sys.modules["triton"].runtime.driver.active.get_benchmarker()
+    else:
+        return False
+    if _is_from(benchmarker, "autopatch."):
+        benchmarker = benchmarker.__wrapped__
+    return _is_from(benchmarker, "triton.testing") and benchmarker.__name__ == "do_bench"
 
 
-def wrap_benchmark(testing: Any, edits: Edits) -> None:
-    stock = expect_function(testing, "do_bench", "fn", "warmup", "rep")
-    signature = inspect.signature(stock)
+def _only_wraps_the_default(do_bench: Any) -> bool:
+    """fla gives each kernel a `do_bench` that calls the default one, and then shrinks CUDA's stack again."""
+    if not _is_from(do_bench, "fla.") or not do_bench.__qualname__.startswith("restore_cuda_stack."):
+        return False
+    return inspect.getclosurevars(do_bench).nonlocals.get("do_bench", True) is None
 
-    @edits.replacing(testing, "do_bench")
-    def do_bench(*args: Any, **kwargs: Any) -> Any:
-        if (tuning := scope_value(Tuning)) is None:
-            return stock(*args, **kwargs)
-        tuning.keep_quiet()
-        call = signature.bind(*args, **kwargs)
-        if tuning.most_at_once > 1:  # on stock these would share the GPU, for the same milliseconds
-            for name in ("warmup", "rep"):
-                budget = call.arguments.get(name, signature.parameters[name].default)
-                call.arguments[name] = budget * max(1 / tuning.most_at_once, _SMALLEST_SHARE)
-        return stock(*call.args, **call.kwargs)
+
+def _is_from(function: Any, module: str) -> bool:
+    """By its globals, since `functools.wraps` copies `__module__`."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(module)
+
+
+def is_capturing() -> bool:
+    """Ask only where Triton's benchmarker is about to use the device."""
+    device = sys.modules["triton"].runtime.driver.active.get_device_interface()
+    return hasattr(device, "is_current_stream_capturing") and bool(device.is_current_stream_capturing())

@@ -199,7 +199,9 @@ def test_random_traffic_under_a_tiny_switch_interval(seed):
     sys.setswitchinterval(1e-5)
     together(8, client)
     assert len(backend.runs) == 3200
-    assert len(backend.graphs) == 8 or TORCH < (2, 10)  # whose lookups can miss a warm entry; see docs/limits.md
+    if TORCH < (2, 10):
+        pytest.skip("results are right, but this release's lookups can miss a warm entry; see docs/limits.md")
+    assert len(backend.graphs) == 8
 
 
 def test_compiled_code_is_freed_as_on_stock():

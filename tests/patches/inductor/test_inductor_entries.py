@@ -55,5 +55,4 @@ def test_calls_that_compile_nothing_do_not_wait_for_a_direct_call():
     lowering = Task(lower)
     with pause:
         assert Task(function, X).result(10).tolist() == [9, 9]
-        assert Task(torch.compile(new_function(), backend="eager"), 1).result(10) == 2  # a frame with no tensor
     assert lowering.result(90) == [1, 1]

@@ -41,6 +41,17 @@ def test_ten_thousand_launches_from_eight_threads_on_a_cold_kernel(restore):
     assert total("tuned") == 8
 
 
+def test_a_new_key_in_the_callers_capture_names_the_kernel_and_spoils_nothing():
+    kernel, out = autotuned(sample_kernels.write_block_size, (16, 32)), torch.zeros(1, device="cuda")
+    kernel[(1,)](out, 2)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with pytest.raises(autopatch.AutopatchError, match="write_block_size has not been tuned"):
+            kernel[(1,)](out, 3)
+        kernel[(1,)](out, 2)
+    out.zero_(), graph.replay()
+    assert out.item() in (16, 32)
+
+
 def test_the_allocator_serves_workers_and_the_backward_thread():
     def double(tile):
         sample_kernels.double_tile[(1,)](tile := tile.contiguous().clone())
@@ -147,6 +158,18 @@ def test_fla_from_eight_threads_recorded_and_replayed(tmp_path):
     recorded, replayed = (output_of(start(delta_rule_from_eight_threads, **both)).split()[-2:] for _ in range(2))
     assert int(recorded[0]) > 0
     assert replayed == ["0", recorded[0]]
+
+
+@pytest.mark.skipif(not find_spec("fla"), reason="needs fla-core")
+def test_flas_wrapper_of_the_default_benchmarker_is_timed_quickly():
+    from fla.utils import autotune_cache_kwargs
+
+    launches, options = [], {**autotune_cache_kwargs, "cache_results": False}
+    kernel = autotuned(
+        sample_kernels.write_block_size, (16, 32), pre_hook=lambda *_, **__: launches.append(1), **options
+    )
+    kernel[(1,)](torch.zeros(1, device="cuda"), 2)
+    assert 12 < len(launches) < 250
 
 
 @pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs liger-kernel")

@@ -6,19 +6,20 @@ import signal
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
 import triton.language as tl
-from support import LONG, Pause, Task, fork, on_thread, restart
-from torch_support import TRITON, Timer, fake_gpu
+from support import LONG, Pause, Task, fork, messages, on_thread, restart
+from torch_support import TRITON, Timer, fake_gpu, tuned
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
 import autopatch
 from autopatch.core import cpus
-from autopatch.patches.triton import compile_threads
+from autopatch.patches.triton import compile_threads, progress
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(TRITON < (3, 5), reason="Triton 3.4 cannot hand a compile over")]
 BLOCKS = (16, 32, 64, 128)
@@ -252,6 +253,35 @@ def test_it_is_stocks_way_when_someone_watches(tmp_path, watcher):
     assert rig.compiled == [(block, threading.get_ident()) for block in BLOCKS]
 
 
+@pytest.mark.parametrize(("watcher", "why"), [("listener", "knobs.compilation.listener"), ("one thread", "THREADS=1")])
+def test_the_report_says_why_a_grid_compiled_serially(tmp_path, watcher, why):
+    rig = Rig(tmp_path)
+    rig.launch()
+    assert autopatch.report()["serial_compiles"] == []
+    WATCHERS[watcher](rig), rig.kernel[(1,)](torch.zeros(128), 3)
+    assert [(row["kernel"], why in row["reason"]) for row in autopatch.report()["serial_compiles"]] == [
+        ("test_parallel.store", True)
+    ]
+
+
+def test_a_long_tuning_speaks_while_it_compiles_and_while_it_times(tmp_path, caplog):
+    progress.FIRST_AFTER = progress.THEN_EVERY = 0
+    Rig(tmp_path).launch()
+    said = [message.partition(" s: ") for message in messages(caplog)]
+    assert all("tuning test_parallel.store" in start for start, _, _ in said)
+    assert {"4 of 4 configs compiled", "1 of 4 configs timed"} <= {done for _, _, done in said}
+
+
+@pytest.mark.parametrize(("seconds_for_a_config", "lines"), [pytest.param(0.2, 0, marks=pytest.mark.harmless), (4, 3)])
+def test_a_tuning_speaks_after_ten_seconds_and_then_once_a_minute(seconds_for_a_config, lines, caplog):
+    kernel = tuned(blocks=range(40))
+    progress.time = SimpleNamespace(monotonic=lambda: seconds_for_a_config * len(kernel.timed))
+    kernel.run(None, 1)
+    assert [message.partition(" s: ")[2] for message in messages(caplog)] == [
+        f"{done} of 40 configs timed" for done in (3, 18, 33)[:lines]
+    ]
+
+
 @pytest.mark.harmless
 def test_the_users_own_async_mode_does_the_compiling(tmp_path):
     rig = Rig(tmp_path)
@@ -301,7 +331,7 @@ def test_a_fork_during_another_threads_compiles_can_tune(tmp_path):
 def test_ranks_that_share_a_folder_start_at_different_places(tmp_path):
     def order(rank, mode):
         rig = Rig(tmp_path / mode / str(rank), threads="", RANK=rank, LOCAL_WORLD_SIZE=4, AUTOPATCH_RANKS=mode)
-        compile_threads.usable_cpus = lambda: 4
+        os.sched_getaffinity = lambda pid: range(4)
         assert (rig.launch(), rig.timed()) == (32, list(BLOCKS))
         return rig.blocks()[0]
 
@@ -318,15 +348,22 @@ def test_ranks_that_share_a_folder_start_at_different_places(tmp_path):
         (64, {"job/cpu.max": "400000 100000", "job/step/cpu.max": "max 100000"}, {}, 4),
         (64, {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, {}, 2),
         (8, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, {}, 8),
+        (64, {f"cpu,cpuacct/job/cpu.cfs_{n}_us": t for n, t in (("quota", "300"), ("period", "100"))}, {}, 3),
         (16, {}, {"RANK": "9", "WORLD_SIZE": "64", "LOCAL_WORLD_SIZE": "4"}, 4),
-        (16, {}, {"SLURM_PROCID": "9", "SLURM_STEP_TASKS_PER_NODE": "2(x8)"}, 8),
-        (2, {}, {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 1),
+        (96, {}, {"SLURM_PROCID": "9", "SLURM_STEP_TASKS_PER_NODE": "12(x8)"}, 8),
+        (96, {}, {"SLURM_PROCID": "9", "SLURM_STEP_TASKS_PER_NODE": "48(x2),8,24", "SLURM_NODEID": "2"}, 12),
+        (96, {"cpu.max": "800000 100000"}, {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 1),
+        # Bound by srun, by Intel MPI, and as one pod for each rank.
+        (12, {}, {"SLURM_PROCID": "3", "SLURM_STEP_TASKS_PER_NODE": "8"}, 12),
+        (12, {}, {"PMI_RANK": "3", "MPI_LOCALNRANKS": "8"}, 12),
+        (96, {"cpu.max": "1200000 100000"}, {"RANK": "3", "WORLD_SIZE": "8"}, 12),
     ],
 )
-def test_the_default_pool(tmp_path, affinity, files, variables, threads):
-    for name, text in {"own": "0::/job/step\n", **files}.items():
+def test_the_default_pool_on_a_host_with_96_cpus(tmp_path, affinity, files, variables, threads):
+    for name, text in {"own": "4:cpu,cpuacct:/job/step\n0::/job/step\n", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    cpus._CGROUPS, cpus._OWN_CGROUPS, os.sched_getaffinity = tmp_path, tmp_path / "own", lambda _: range(affinity)
+    cpus._CGROUPS, cpus._OWN_CGROUPS = tmp_path, tmp_path / "own"
+    os.sched_getaffinity, os.cpu_count = lambda _: range(affinity), lambda: 96
     os.environ.update(variables)
     assert compile_threads.in_process() == threads
