@@ -21,14 +21,17 @@ def main(argv: list[str] | None = None) -> int:
     report = commands.add_parser("report", help="sum up a job from the files of AUTOPATCH_REPORT")
     report.add_argument("files", nargs="+", metavar="FILE")
     report.add_argument("--json", action="store_true", help="print the answer as JSON")
+    report.add_argument("--trace", metavar="FILE", help="also write the job's events in Chrome's trace format")
     words = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(["doctor", *words] if words in ([], ["--json"]) else words)
     try:
         if args.command == "report":
-            return _report(args.files, as_json=args.json)
+            return _report(args.files, args.trace, as_json=args.json)
         return _doctor(as_json=args.json) if args.command == "doctor" else _check_pins(args.files)
     except AutopatchError as error:
-        print(f"autopatch: {error}", file=sys.stderr)
+        from .core.log import printable
+
+        print("autopatch:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -52,10 +55,12 @@ def _doctor(*, as_json: bool) -> int:
     return 0 if findings["ok"] else 1
 
 
-def _report(paths: list[str], *, as_json: bool) -> int:
-    from autopatch.reports import job, job_table
+def _report(paths: list[str], trace_file: str | None, *, as_json: bool) -> int:
+    from autopatch.reports import job, job_table, trace
 
     summary = job.summarise(paths)
+    if trace_file is not None:
+        trace.write(trace_file, job.without_repeats(paths))
     print(json.dumps(summary, indent=2) if as_json else job_table.render(summary))
     return 0
 

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
 import math
+import re
 import reprlib
-from collections import Counter
+import threading
+import time
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, TypedDict
 
+from . import log, options
 from .locks import Lock, after_fork
 
 MOST_ENTRIES = 1000
+_MOST_SLOWEST = 100
+_MOST_OF_A_FUNCTION = 32  # labels, and kinds of guard
 OTHERS = "(others)"
 
 Scalar = bool | int | float | str | None
@@ -25,7 +32,38 @@ class LimitHit(TypedDict):
     last_failed_guard: str
 
 
+class Event(TypedDict):
+    """One compile or tuning. docs/reports.md has the fields."""
+
+    kind: str
+    name: str
+    label: str
+    start: float
+    seconds: float
+    waited: float
+    thread: str
+    thread_id: int
+    cause: str
+    outcome: str
+    reason: str
+
+
+class Variants:
+    """Why one function was compiled more than once."""
+
+    def __init__(self) -> None:
+        self.labels: list[str] = []
+        self.owners: set[int] = set()  # ids of modules
+        self.guards: dict[str, tuple[str, int]] = {}  # by the text without its numbers: the latest text, and a count
+
+
 lock = Lock()
+latest: deque[Event] = deque(maxlen=MOST_ENTRIES)
+slowest: list[Event] = []  # the slowest first
+variants: dict[str, Variants] = {}
+not_compiled: dict[tuple[str, str], dict[str, Any]] = {}  # by name and outcome
+changed_arguments: dict[str, Counter[str]] = {}  # by kernel
+unseen_settings: dict[str, dict[str, Any]] = {}
 functions: dict[str, Counter[str]] = {}
 kernels: dict[str, Counter[str]] = {}
 limit_hits: dict[str, LimitHit] = {}
@@ -36,7 +74,7 @@ on_event: Callable[[], object] = tuple  # is called after each compile, limit hi
 declined: dict[str, str] = {}  # each patch's reason
 
 
-def count(table: dict[str, Counter[str]], name: str, **amounts: Any) -> None:
+def count(table: dict[str, Counter[str]], name: str, /, **amounts: Any) -> None:
     with lock:
         if name not in table and len(table) >= MOST_ENTRIES:
             name = OTHERS
@@ -44,7 +82,80 @@ def count(table: dict[str, Counter[str]], name: str, **amounts: Any) -> None:
     on_event()
 
 
-def note_compile_time(function: str | None, seconds: Any) -> None:
+def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **details: Any) -> None:
+    """It has just ended. The details are `label`, `reason`, `waited` and `graph_breaks`."""
+    event = Event(
+        kind=kind,
+        name=name,
+        label=details.get("label", ""),
+        start=round(time.time() - seconds, 6),
+        seconds=round(seconds, 6),
+        waited=round(details.get("waited", 0.0), 6),
+        thread=thread_name(),
+        thread_id=threading.get_native_id(),
+        cause=cause,
+        outcome=outcome,
+        reason=_gist(details.get("reason", "")),
+    )
+    with lock:
+        latest.append(event)
+        bisect.insort(slowest, event, key=lambda other: -other["seconds"] - other["waited"])
+        del slowest[_MOST_SLOWEST:]
+    if outcome in ("failed", "skipped"):
+        note_not_compiled(name, event["label"], outcome, event["reason"])
+    if breaks := details.get("graph_breaks"):
+        count(functions, name, graph_breaks=breaks)
+    options.warn_of_late_variables()
+    if options.current.log == "info":
+        named = f"{event['label']}: {name}" if event["label"] else name
+        ending = f"{outcome} ({event['reason']})" if event["reason"] else outcome
+        took = seconds + event["waited"]
+        log.info(f"{kind} of {named} took {took:.2f} s on thread {event['thread']}: {ending}; cause: {cause}")
+    on_event()
+
+
+def _gist(text: str) -> str:
+    """torch's messages go on with hints and stacks."""
+    return " ".join(re.split(r"\n\s*\n|\n\s*Hint:", text.strip(), maxsplit=1)[0].split())[:400]
+
+
+def note_tuning(kernel: str, seconds: float, changed: dict[str, Any], outcome: str = "tuned", reason: str = "") -> None:
+    """`changed` has the arguments in which the key differs from the kernel's previous one."""
+    if changed:
+        count(changed_arguments, kernel, **dict.fromkeys(changed, 1))
+    cause = ", ".join(f"{name}={value}" for name, value in changed.items())[:400]
+    add("tuning", kernel, seconds, f"new key: {cause}" if changed else "first call", outcome, reason=reason)
+
+
+def note_variant(function: str, label: str, owner: int, cause: str) -> None:
+    with lock:
+        if function not in variants and len(variants) >= MOST_ENTRIES:
+            return
+        known = variants.setdefault(function, Variants())
+        if label and label not in known.labels and len(known.labels) < _MOST_OF_A_FUNCTION:
+            known.labels.append(label)
+        if owner and len(known.owners) < MOST_ENTRIES:
+            known.owners.add(owner)
+        kind = kind_of_guard(cause)
+        if cause != "first call" and (kind in known.guards or len(known.guards) < _MOST_OF_A_FUNCTION):
+            known.guards[kind] = cause, known.guards.get(kind, ("", 0))[1] + 1
+
+
+def kind_of_guard(guard: str) -> str:
+    """Its text without comments and numbers. But a size of 1 is compiled apart, and so is a cause of its own."""
+    return re.sub(r"(expected 1,|actual 1\b)|\d+", lambda match: match[1] or "N", guard.partition("#")[0])
+
+
+def note_not_compiled(name: str, label: str, outcome: str, reason: str) -> None:
+    with lock:
+        if (name, outcome) in not_compiled or len(not_compiled) < MOST_ENTRIES:
+            times = not_compiled.get((name, outcome), {"count": 0})["count"] + 1
+            entry = {"function": name, "label": label, "outcome": outcome, "reason": reason, "count": times}
+            not_compiled[name, outcome] = entry
+    on_event()
+
+
+def note_compile_time(function: str, seconds: Any) -> None:
     with lock:
         totals["compile_seconds"] += seconds
         if function in functions:  # or else dynamo has only skipped a frame
@@ -70,6 +181,13 @@ def scalar(value: Any) -> Scalar:
     return reprlib.repr(value)
 
 
+def thread_name() -> str:
+    # current_thread() would register a C++ thread with `threading` for good.
+    ident = threading.get_ident()
+    thread = threading._active.get(ident)  # type: ignore[attr-defined]
+    return str(ident) if thread is None else str(thread.name)
+
+
 def function_name(code: Any) -> str:
     return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
 
@@ -77,6 +195,8 @@ def function_name(code: Any) -> str:
 def _forget() -> None:
     for table in (functions, kernels, limit_hits, winners, serial, totals):
         table.clear()
+    for history in (latest, slowest, variants, not_compiled, changed_arguments, unseen_settings):
+        history.clear()
 
 
 after_fork(_forget)  # a child reports its own work

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Hashable, Iterable
 
 from autopatch import AutopatchError
@@ -15,11 +16,26 @@ _said: dict[Hashable, object] = {}
 _deferred: list[str] = []
 
 
-def reset(*, be_strict: bool) -> None:
+def reset(*, be_strict: bool, show_info: bool) -> None:
     global strict
     strict = be_strict
+    if show_info:
+        logger.setLevel(logging.INFO)
     _said.clear()
     _deferred.clear()
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal, whatever the user's program or file had in it."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def info(message: str) -> None:
+    """For AUTOPATCH_LOG=info. Without a handler, `logging` would show only warnings."""
+    if logger.hasHandlers():
+        logger.info("autopatch: %s", printable(message))
+    else:
+        print(f"autopatch: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def warn_once(message: str, topic: Hashable = None) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from autopatch import AutopatchError
 
-from .log import did_you_mean
+from .log import did_you_mean, warn_once
 
 # The only modules that AUTOPATCH_CONFIG can name, and so the only ones it can cause to be imported.
 CONFIG_MODULES = {
@@ -57,6 +57,7 @@ class Options(NamedTuple):
     rank: int | None = None
     world_size: int | None = None
     store: str | None = None
+    log: str = "warning"
     report: str | None = None  # STDERR or a file
 
     @property
@@ -64,7 +65,8 @@ class Options(NamedTuple):
         return self.ranks or ("spmd" if self.store else "off")
 
 
-current = Options()
+NOT_READ = Options()
+current = NOT_READ
 
 
 def variable_for(field: str) -> str:
@@ -186,6 +188,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "rank": _whole_number(0),
     "world_size": _whole_number(1),
     "store": _store,
+    "log": _one_of("warning", "info"),
     "report": _report,
 }
 VARIABLES = tuple(map(variable_for, Options._fields))
@@ -212,3 +215,31 @@ def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
         for name, value in environ.items()
         if name.upper().startswith("AUTOPATCH_") and name not in VARIABLES and value.strip()
     ]
+
+
+as_read: dict[str, str] = {}  # the variables that were set when `current` was parsed
+
+
+def note_variables() -> None:
+    as_read.clear()
+    as_read.update(_variables_now())
+
+
+def _variables_now() -> dict[str, str]:
+    return {name: value for name in VARIABLES[1:] if (value := tidy(os.environ.get(name, "")))}
+
+
+def changed_variables() -> dict[str, str]:
+    """Those that have been set since, as `load_dotenv()` and notebooks do."""
+    if current is NOT_READ or not current.enabled:
+        return {}
+    return {name: value for name, value in _variables_now().items() if value != as_read.get(name)}
+
+
+def warn_of_late_variables() -> None:
+    for name, value in changed_variables().items():
+        warn_once(
+            f"{name}={value} came too late for this process: the variables are read when torch or Triton is first "
+            "imported. Set it before that. Child processes do get it.",
+            topic=("late", name),
+        )

@@ -160,8 +160,8 @@ PATCHES = (
     ),
     Patch(
         "limit-report",
-        "a recompile limit hit is explained",
-        f"exceeds_recompile_limit, {FRAMES}, _compile_fx_inner",
+        "compiles are reported, and a limit hit explained",
+        f"exceeds_recompile_limit, SkipFrame.__init__, {FRAMES}, _compile_fx_inner",
         on("dynamo.frames:for_report", CONVERT_FRAME) + on("inductor.entry_points:for_report", COMPILE_FX),
     ),
     Patch(

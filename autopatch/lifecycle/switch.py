@@ -30,7 +30,8 @@ def install() -> None:
             return
         chosen = options.current = options.parse(NAMES)
         if chosen.enabled:
-            log.reset(be_strict=chosen.strict)
+            options.note_variables()
+            log.reset(be_strict=chosen.strict, show_info=chosen.log == "info")
             _check_environment(chosen)
             registry.start(chosen)
             import_watcher.start()
@@ -48,7 +49,7 @@ def uninstall() -> None:
     with _lock:
         _is_decided = True
         registry.stop()
-        options.current = options.Options()
+        options.current = options.NOT_READ
         _is_installed = False
 
 

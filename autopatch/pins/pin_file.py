@@ -97,6 +97,8 @@ def load(path: str) -> list[Pin]:
 
 def _check_header(document: dict[str, Any]) -> None:
     version = document.get("version")
+    if type(version) is int and version.bit_length() > 32:
+        raise ValueError("its version is far too large a number")
     if type(version) is int and version > VERSION:  # first, since a newer format may have other fields
         raise ValueError(f"version {version} is newer than this autopatch reads ({VERSION}); upgrade autopatch")
     _check_fields(document, ("version", "pin", "inductor"))
@@ -152,6 +154,10 @@ def parse_items(table: Any, field: str) -> Items:
             return tuple(frozen(name, item) for item in value)
         if not isinstance(value, int | float | str):
             raise ValueError(f"{field}.{name} must be a number, a boolean, a string or a list of those")
+        if isinstance(value, int) and value.bit_length() > 1024:
+            raise ValueError(f"{field}.{name} is far too large a number")
+        if field == "config" and value != value:
+            raise ValueError(f"{field}.{name} is nan, which no config has")
         return value
 
     if not isinstance(table, dict):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 from autopatch.core.options import variable_for
 
+from . import advice
+from .causes import Causes
 from .reader import read
 
 # After a hit torch no longer looks at a function's inputs, so nobody knows how many variants were to come.
@@ -28,6 +29,8 @@ class _Job:
         self.settings: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         self.winners: defaultdict[Any, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         self.unmatched: Counter[str] = Counter()
+        self.causes = Causes()
+        self.variables: defaultdict[str, set[str]] = defaultdict(set)  # the values that some process had
 
     def add(self, path: str, report: dict[str, Any]) -> None:
         place = len(self.processes)
@@ -38,6 +41,7 @@ class _Job:
             sums = self.functions[entry["function"]]
             sums["compiles"] += entry["compiles"]
             sums["compile_seconds"] += entry.get("compile_seconds", 0)
+            sums["graph_breaks"] += entry.get("graph_breaks", 0)
             sums["most"] = max(sums["most"], entry["compiles"] + entry["limit_hits"])
         for entry in report["kernels"]:
             for field in ("tuned", "tuning_seconds"):
@@ -52,11 +56,18 @@ class _Job:
         for entry in report.get("winners", ()):
             self.winners[entry["kernel"], entry["key"]][entry["config"]].append(place)
         self.unmatched.update(set(report["unmatched_pins"]))
+        self.causes.add(place, report)
+        for name, value in (*report.get("variables", {}).items(), *report.get("late_variables", {}).items()):
+            self.variables[name].add(value)
+
+
+def without_repeats(paths: list[str]) -> list[str]:
+    return list({os.path.realpath(path): path for path in paths}.values())
 
 
 def summarise(paths: list[str]) -> dict[str, Any]:
     job = _Job()
-    for path in {os.path.realpath(path): path for path in paths}.values():
+    for path in without_repeats(paths):
         job.add(path, read(path))
     everyone = range(len(job.processes))
     for by_value in job.settings.values():
@@ -64,11 +75,17 @@ def summarise(paths: list[str]) -> dict[str, Any]:
             by_value["(default)"] = others
     hits = [_hit(job, *names) for names in sorted(job.hits)]
     timed = [process["compile_seconds"] for process in job.processes if process["compile_seconds"] is not None]
+    functions = _slowest_first(job.functions, "function", "compiles", "compile_seconds")
+    for row in (*functions, *hits):
+        row["labels"] = list(job.causes.labels[row["function"]])
+    for row in functions:
+        row["graph_breaks"] = job.functions[row["function"]]["graph_breaks"]
+    causes = job.causes.summary()
     return {
         "processes": job.processes,
         "compile_seconds": round(sum(timed), 6) if timed else None,
         "tuning_seconds": round(sum(process["tuning_seconds"] for process in job.processes), 6),
-        "functions": _slowest_first(job.functions, "function", "compiles", "compile_seconds"),
+        "functions": functions,
         "kernels": _slowest_first(job.kernels, "kernel", "tuned", "tuning_seconds"),
         "limit_hits": hits,
         "differing_settings": [
@@ -80,7 +97,9 @@ def summarise(paths: list[str]) -> dict[str, Any]:
             if len(by) > 1
         ],
         "unmatched_pins": sorted(pin for pin, count in job.unmatched.items() if count == len(everyone)),
-        "variables": _variables(hits, job.kernels.values()),
+        "variables": _variables(job, hits, causes["recompiles"]),
+        "advice": advice.for_job(causes),
+        **causes,
     }
 
 
@@ -103,9 +122,17 @@ def _slowest_first(table: dict[str, Counter[str]], title: str, count: str, secon
     return [{title: name, count: sums[count], seconds: round(sums[seconds], 6)} for name, sums in rows]
 
 
-def _variables(hits: list[dict[str, Any]], kernels: Iterable[Counter[str]]) -> dict[str, str]:
-    limits = sorted(hits, key=lambda hit: hit["suggested"])  # so the highest stays
-    variables = {variable_for(hit["limit"]): str(hit["suggested"]) for hit in limits}
-    if any(sums["tuned"] for sums in kernels):
-        variables |= {variable_for("record"): "pins.toml", variable_for("pins"): "pins.toml"}
-    return variables
+def _variables(job: _Job, hits: list[dict[str, Any]], recompiles: list[dict[str, Any]]) -> dict[str, str]:
+    """None that is set like this already."""
+    layers = {row["function"] for row in recompiles if advice.is_shared_by_layers(row)}
+    variables = {}
+    for hit in sorted(hits, key=lambda hit: hit["suggested"]):  # so the highest stays
+        if hit["function"] not in layers:
+            variables[variable_for(hit["limit"])] = str(hit["suggested"])
+    if any(sums["tuned"] for sums in job.kernels.values()):
+        given = job.variables["AUTOPATCH_RECORD"]
+        path = min(given, default="pins.toml")
+        variables["AUTOPATCH_RECORD"] = path
+        if not job.variables["AUTOPATCH_PINS"]:
+            variables["AUTOPATCH_PINS"] = path
+    return {name: value for name, value in variables.items() if value not in job.variables[name]}

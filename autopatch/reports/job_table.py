@@ -2,51 +2,123 @@
 
 from __future__ import annotations
 
+import shlex
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from autopatch.core.log import printable
+
+from .advice import name_of
 
 _MOST_ROWS = 10
 _MOST_NAMES = 6
 
 
 def render(job: dict[str, Any]) -> str:
-    processes = job["processes"]
-    compiling = "not recorded" if job["compile_seconds"] is None else _spent(job, "compile_seconds")
-    lines = [
-        f"Processes: {len(processes)}",
-        f"Compiling: {compiling}",
-        f"Tuning:    {_spent(job, 'tuning_seconds')}",
-        "",
-        "Limit hits:" if job["limit_hits"] else "No function hit a limit.",
-    ]
+    sections = (_totals, _not_compiled, _limit_hits, _stalls, _causes, _times, _differences, _next_steps)
+    return "\n".join(printable(line) for section in sections for line in section(job))
+
+
+def _totals(job: dict[str, Any]) -> Iterator[str]:
+    yield f"Processes: {len(job['processes'])}"
+    yield "Compiling: " + ("not recorded" if job["compile_seconds"] is None else _spent(job, "compile_seconds"))
+    yield "Tuning:    " + _spent(job, "tuning_seconds")
+
+
+def _not_compiled(job: dict[str, Any]) -> Iterator[str]:
+    if job["not_compiled"]:
+        yield from ("", "Not running compiled:")
+    for row in job["not_compiled"][: 2 * _MOST_ROWS]:
+        times = f" {row['count']} times" if row["count"] > 1 else ""
+        what = f"failed{times}" if row["outcome"] == "failed" else "is skipped, and runs eagerly"
+        yield f"  {_labelled(row['label'], row['function'])} {what}, in {_who(job['processes'], row['processes'])}"
+        yield f"    {row['reason']}"
+    if len(job["not_compiled"]) > 2 * _MOST_ROWS:
+        yield "  and more; --json has all"
+
+
+def _limit_hits(job: dict[str, Any]) -> Iterator[str]:
+    if job["limit_hits"]:
+        yield from ("", "Limit hits:")
+    elif not job["not_compiled"]:  # beside a failure, this would read as an all-clear
+        yield from ("", "No function hit a limit.")
     for hit in job["limit_hits"]:
-        lines += [
-            f"  {hit['function']}, in {_who(processes, hit['processes'])}",
-            f"    {hit['limit']} = {hit['value']}, {hit['source']}; it needed {hit['needed_at_least']} or more",
-            f"    Last failed guard: {' '.join(hit['last_failed_guard'].split())}",
-        ]
+        yield f"  {name_of(hit)}, in {_who(job['processes'], hit['processes'])}"
+        yield f"    {hit['limit']} = {hit['value']}, {hit['source']}; it needed {hit['needed_at_least']} or more"
+        yield f"    Last failed guard: {' '.join(hit['last_failed_guard'].split())}"
         if hit["set_in_code"]:
-            lines.append(f"    Code sets this limit and outranks the variable: make it {hit['suggested']}, or drop it")
-    functions = [(f"{row['compile_seconds']:.1f}", row["compiles"], row["function"]) for row in job["functions"]]
-    lines += _table("Functions", ("seconds", "compiles", "function"), functions)
+            yield f"    Code sets this limit and outranks the variable: make it {hit['suggested']}, or drop it"
+
+
+def _stalls(job: dict[str, Any]) -> Iterator[str]:
+    if job["slowest_events"]:
+        yield from ("", "Longest stalls:")
+    for event in job["slowest_events"][:5]:
+        when = time.strftime("%H:%M:%S", time.localtime(event["start"] - event["waited"]))
+        where = f"thread {event['thread']} of {_who(job['processes'], [event['process']])}"
+        yield f"  {event['seconds'] + event['waited']:.1f} s at {when}, on {where}"
+        yield f"    {event['kind']} of {_labelled(event['label'], event['name'])}; cause: {_short(event['cause'])}"
+
+
+def _causes(job: dict[str, Any]) -> Iterator[str]:
+    if job["recompiles"]:
+        yield from ("", "Recompiles, by guard:")
+    for row in job["recompiles"][:_MOST_ROWS]:
+        yield f"  {name_of(row)}"
+        for cause in row["causes"][:3]:
+            yield f"    {cause['count']} x {_short(cause['guard'])}"
+    changes = [(n, name, row["kernel"]) for row in job["retunings"] for name, n in row["arguments"].items()]
+    yield from _table("Tunings, by the argument that changed", ("times", "argument", "kernel"), changes)
+    serial = [(row["kernel"], row["reason"]) for row in job["serial_compiles"]]
+    yield from _table("Grids that compiled serially", ("kernel", "because"), serial)
+
+
+def _times(job: dict[str, Any]) -> Iterator[str]:
+    functions = [
+        (f"{row['compile_seconds']:.1f}", row["compiles"], row["graph_breaks"], name_of(row))
+        for row in job["functions"]
+    ]
+    yield from _table("Functions", ("seconds", "compiles", "graph breaks", "function"), functions)
     kernels = [(f"{row['tuning_seconds']:.1f}", row["tuned"], row["kernel"]) for row in job["kernels"] if row["tuned"]]
-    lines += _table("Kernels", ("seconds", "tunings", "kernel"), kernels)
+    yield from _table("Kernels", ("seconds", "tunings", "kernel"), kernels)
+
+
+def _differences(job: dict[str, Any]) -> Iterator[str]:
     settings = [
-        (row["name"], value, _who(processes, places))
+        (row["name"], value, _who(job["processes"], places))
         for row in job["differing_settings"]
         for value, places in row["values"].items()
     ]
-    lines += _table("Settings that differ", ("setting", "value", "in"), settings, 4 * _MOST_ROWS)
+    yield from _table("Settings that differ", ("setting", "value", "in"), settings, 4 * _MOST_ROWS)
     winners = [
-        (row["kernel"], row["key"], config, _who(processes, places))
+        (row["kernel"], row["key"], config, _who(job["processes"], places))
         for row in job["differing_winners"]
         for config, places in row["configs"].items()
     ]
-    lines += _table("Winners that differ", ("kernel", "key", "config", "in"), winners, 4 * _MOST_ROWS)
-    lines += _table("Pins that no process used", ("pin",), [(pin,) for pin in job["unmatched_pins"]])
-    lines += ["", "Next time, set:" if job["variables"] else "No variable to set next time."]
-    lines += (f"  {name}={value}" for name, value in job["variables"].items())
-    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+    yield from _table("Winners that differ", ("kernel", "key", "config", "in"), winners, 4 * _MOST_ROWS)
+    yield from _table("Pins that no process used", ("pin",), [(pin,) for pin in job["unmatched_pins"]])
+
+
+def _next_steps(job: dict[str, Any]) -> Iterator[str]:
+    if job["advice"]:
+        yield from ("", "What to do:")
+    for row in job["advice"][: 2 * _MOST_ROWS]:
+        yield f"  {row['about']}"
+        yield f"    {row['advice']}"
+    if job["variables"]:
+        yield from ("", "Next time, set:")
+        yield from (f"  {name}={shlex.quote(value)}" for name, value in job["variables"].items())
+    elif not (job["advice"] or job["not_compiled"] or job["limit_hits"]):
+        yield from ("", "No variable to set next time.")
+
+
+def _labelled(label: str, name: str) -> str:
+    return f"{label}: {name}" if label else name
+
+
+def _short(guard: str) -> str:
+    return " ".join(guard.partition("#")[0].split())[:200]
 
 
 def _spent(job: dict[str, Any], field: str) -> str:

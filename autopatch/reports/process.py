@@ -7,11 +7,11 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from autopatch import __version__
-from autopatch.core import events, ranks, versions
-from autopatch.core.events import LimitHit, Scalar
+from autopatch.core import events, log, options, ranks, versions
+from autopatch.core.events import Event, LimitHit, Scalar
 from autopatch.patches.config.assignments import private_assignments
 from autopatch.patches.config.explain import changed_settings
 from autopatch.pins import in_force
@@ -35,6 +35,10 @@ class FunctionReport(TypedDict):
     compiles: int
     duplicates_avoided: int
     limit_hits: int
+    graph_breaks: int
+    labels: list[str]
+    modules: int
+    causes: list[dict[str, Any]]
     compile_seconds: float
 
 
@@ -47,6 +51,7 @@ class KernelReport(TypedDict):
     adopted: int
     first: int
     tuning_seconds: float
+    changed_arguments: dict[str, int]
 
 
 class WinnerReport(TypedDict):
@@ -75,6 +80,11 @@ class Report(TypedDict):
     winners: list[WinnerReport]
     serial_compiles: list[SerialReport]
     unmatched_pins: list[str]
+    events: list[Event]
+    not_compiled: list[dict[str, Any]]
+    unseen_settings: list[dict[str, Any]]
+    variables: dict[str, str]
+    late_variables: dict[str, str]
 
 
 def build(patches: Sequence[tuple[str, str, str]]) -> Report:
@@ -82,6 +92,8 @@ def build(patches: Sequence[tuple[str, str, str]]) -> Report:
         functions = [_function(name, counts) for name, counts in events.functions.items()]
         kernels = [_kernel(name, counts) for name, counts in events.kernels.items()]
         winners = [WinnerReport(kernel=kernel, key=key, config=won) for (kernel, key), won in events.winners.items()]
+        kept = {id(event): event.copy() for event in (*events.slowest, *events.latest)}
+        not_compiled = [entry.copy() for entry in events.not_compiled.values()]
     return Report(
         version=__version__,
         host=socket.gethostname(),
@@ -97,6 +109,11 @@ def build(patches: Sequence[tuple[str, str, str]]) -> Report:
         winners=winners,
         serial_compiles=[SerialReport(kernel=kernel, reason=reason) for kernel, reason in events.serial.copy().items()],
         unmatched_pins=[str(pin) for pin in in_force.unmatched()],
+        events=sorted(kept.values(), key=lambda event: event["start"]),
+        not_compiled=not_compiled,
+        unseen_settings=[entry.copy() for entry in events.unseen_settings.copy().values()],
+        variables=options.as_read.copy(),
+        late_variables=options.changed_variables(),
     )
 
 
@@ -115,11 +132,16 @@ def _settings() -> list[SettingReport]:
 
 
 def _function(name: str, counts: Counter[str]) -> FunctionReport:
+    variants = events.variants.get(name) or events.Variants()
     return FunctionReport(
         function=name,
         compiles=counts["compiles"],
         duplicates_avoided=counts["duplicates_avoided"],
         limit_hits=counts["limit_hits"],
+        graph_breaks=counts["graph_breaks"],
+        labels=list(variants.labels),
+        modules=len(variants.owners),
+        causes=[{"guard": guard, "count": count} for guard, count in variants.guards.values()],
         compile_seconds=round(float(counts["compile_seconds"]), 6),
     )
 
@@ -132,6 +154,7 @@ def _kernel(name: str, counts: Counter[str]) -> KernelReport:
         adopted=counts["adopted"],
         first=counts["first"],
         tuning_seconds=round(float(counts["tuning_seconds"]), 6),
+        changed_arguments=dict(events.changed_arguments.get(name, {})),
     )
 
 
@@ -146,6 +169,7 @@ def summary(report: Report) -> str:
             "function: {function}: {compiles} compiles, {duplicates_avoided} duplicates avoided".format(**function)
             for function in report["functions"]
         ),
+        *("{outcome}: {function}: {reason}".format(**entry) for entry in report["not_compiled"]),
         *("limit hit: {function}: {limit} = {value}, {source}".format(**hit) for hit in report["limit_hits"]),
         *(
             "kernel: {kernel}: {tuned} tuned in {tuning_seconds:.2f} s, {pinned} pinned, {adopted} adopted, "
@@ -155,4 +179,4 @@ def summary(report: Report) -> str:
         *("compiled serially: {kernel}: {reason}".format(**entry) for entry in report["serial_compiles"]),
         *(f"pin never matched: {pin}" for pin in report["unmatched_pins"]),
     ]
-    return "\n  ".join([f"autopatch report (pid {report['pid']}{rank})", *lines])
+    return "\n  ".join([f"autopatch report (pid {report['pid']}{rank})", *map(log.printable, lines)])

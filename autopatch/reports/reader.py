@@ -3,28 +3,77 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from autopatch import AutopatchError
 
 _LARGEST_FILE = 64 * 1024 * 1024
-_NUMBER = (int, float)
+
+
+class _Number(NamedTuple):
+    """Beyond these bounds it was not measured, and advice from it would be invented."""
+
+    types: tuple[type, ...]
+    least: float
+    most: float
+
+
+class _OneOf(frozenset[str]):
+    pass
+
+
+class _ByName(NamedTuple):
+    shape: Any
+
+
+_COUNT = _Number((int,), 0, 2**32)
+_SECONDS = _Number((int, float), 0, 1e11)  # also since 1970
 _SCALAR = (bool, int, float, str, type(None))
-# What we read of a report. A list holds the shape of its items.
+_TEXTS = ("kind", "name", "label", "thread", "cause", "outcome", "reason")
+# What we read of a report. A list holds the shape of its items. A name with "?" is absent from earlier versions' files.
 _SHAPE: dict[str, Any] = {
     "version": str,
-    "pid": int,
-    "rank": (int, type(None)),
-    "host": str,
-    "compile_seconds": _NUMBER,
+    "pid": _COUNT,
+    "rank": _Number((int, type(None)), 0, 2**32),
+    "host?": str,
+    "compile_seconds?": _SECONDS,
     "settings": [{"name": str, "value": _SCALAR}],
-    "functions": [{"function": str, "compiles": int, "limit_hits": int, "compile_seconds": _NUMBER}],
-    "limit_hits": [{"function": str, "limit": str, "value": int, "source": str, "last_failed_guard": str}],
-    "kernels": [{"kernel": str, "tuned": int, "tuning_seconds": _NUMBER}],
-    "winners": [{"kernel": str, "key": str, "config": str}],
+    "functions": [
+        {
+            "function": str,
+            "compiles": _COUNT,
+            "limit_hits": _COUNT,
+            "compile_seconds?": _SECONDS,
+            "graph_breaks?": _COUNT,
+            "labels?": [str],
+            "modules?": _COUNT,
+            "causes?": [{"guard": str, "count": _COUNT}],
+        }
+    ],
+    "limit_hits": [
+        {
+            "function": str,
+            "limit": _OneOf(("recompile_limit", "accumulated_recompile_limit")),
+            "value": _Number((int,), -(2**32), 2**32),
+            "source": str,
+            "last_failed_guard": str,
+        }
+    ],
+    "kernels": [{"kernel": str, "tuned": _COUNT, "tuning_seconds": _SECONDS, "changed_arguments?": _ByName(_COUNT)}],
+    "winners?": [{"kernel": str, "key": str, "config": str}],
+    "serial_compiles?": [{"kernel": str, "reason": str}],
     "unmatched_pins": [str],
+    "events?": [
+        dict.fromkeys(_TEXTS, str) | dict.fromkeys(("start", "seconds", "waited"), _SECONDS) | {"thread_id": _COUNT}
+    ],
+    "not_compiled?": [
+        {"function": str, "label": str, "outcome": _OneOf(("failed", "skipped")), "reason": str, "count": _COUNT}
+    ],
+    "unseen_settings?": [{"name": str, "value": _SCALAR, "origin": str, "thread": str, "read": _SCALAR}],
+    "variables?": _ByName(str),
+    "late_variables?": _ByName(str),
 }
-_ADDED_LATER = ("host", "compile_seconds", "winners")
 
 
 def read(path: str) -> dict[str, Any]:
@@ -42,15 +91,31 @@ def read(path: str) -> dict[str, Any]:
 
 
 def _check(value: Any, shape: Any, where: str) -> None:
-    if not isinstance(value, type(shape) if isinstance(shape, dict | list) else shape):
+    if not _fits(value, shape):
         raise ValueError(f"{where} cannot be {json.dumps(value)[:40]}")
     if isinstance(shape, list):
         for item in value:
             _check(item, shape[0], f"an entry of {where}")
+    elif isinstance(shape, _ByName):
+        for item in value.values():
+            _check(item, shape.shape, f"an entry of {where}")
     elif isinstance(shape, dict):
-        for name, part in shape.items():
+        for field, part in shape.items():
+            name = field.removesuffix("?")
             if name not in value:
-                if name not in _ADDED_LATER:
+                if name == field:
                     raise ValueError(f"{where} has no {name!r}")
-            elif type(value[name]) is not part:
+            elif type(value[name]) is not part:  # most are plain text, and a job has a million
                 _check(value[name], part, repr(name))
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, _Number):
+        return type(value) in shape.types and (value is None or shape.least <= value <= shape.most)
+    if isinstance(shape, _OneOf):
+        return isinstance(value, str) and value in shape
+    if isinstance(shape, dict | _ByName):
+        return isinstance(value, dict)
+    if isinstance(value, float) and not math.isfinite(value):
+        return False
+    return isinstance(value, list if isinstance(shape, list) else shape)

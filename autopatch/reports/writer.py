@@ -62,7 +62,7 @@ class _Writer:
     def _write(self, destination: str, *, is_last: bool) -> None:
         report = process.build(_patch_statuses())
         self.rank = report["rank"] = self.rank if report["rank"] is None else report["rank"]  # it outlasts its group
-        is_idle = not (report["functions"] or report["kernels"])
+        is_idle = not (report["functions"] or report["kernels"] or report["events"] or report["not_compiled"])
         if is_idle and (os.environ.get(_OWNER) != str(os.getpid()) or multiprocessing.parent_process() is not None):
             return
         if destination == options.STDERR:

@@ -10,6 +10,7 @@ from support import fork, python, restart, run
 from torch_support import Timer, new_function, tuned
 
 import autopatch
+from autopatch import cli
 
 # As autopatch wrote it before reports had times and winners. Every later one must open it.
 EARLY = {
@@ -115,3 +116,21 @@ def test_a_file_that_is_no_report_is_named(tmp_path, content, complaint):
     assert (child.returncode, child.stdout, len(child.stderr.splitlines())) == (1, "", 1)
     assert child.stderr.startswith(f"autopatch: {tmp_path / 'bad'} ")
     assert complaint in child.stderr
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize(
+    ("table", "field", "value"),
+    [
+        *(("limit_hits", "value", value) for value in (10**30, True, 1.5)),
+        *(("limit_hits", "limit", value) for value in ("x; rm -rf", "")),
+        *(("functions", "compiles", value) for value in (-1, 10**400)),
+        *(("functions", "compile_seconds", value) for value in (float("nan"), float("inf"), 10**400, -1)),
+        ("settings", "value", float("nan")),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_an_absurd_number_or_name_is_a_clear_error(table, field, value, tmp_path, capsys):
+    (tmp_path / "r").write_text(json.dumps(EARLY | {table: [EARLY[table][0] | {field: value}]}))
+    assert cli.main(["report", str(tmp_path / "r")]) == 1
+    assert f"{field!r} cannot be" in capsys.readouterr().err

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import reprlib
-import threading
 from collections.abc import Iterator
 from functools import lru_cache
 from threading import get_ident
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from autopatch.core import events, log
 from autopatch.core.options import setting_name
+from autopatch.settings.store import Setting, current
 
 # These assign on their caller's behalf, so the caller decides.
 _PLUMBING = {("torch.utils._config_module", name) for name in ("__setattr__", "_set_alias_val", "_set_raw_values")}
@@ -30,8 +30,6 @@ _HELPERS = ("autopatch.", "unittest.mock", "contextlib")
 SCALARS = frozenset((bool, int, float, str, type(None)))
 LIMITS = ("recompile_limit", "accumulated_recompile_limit", "fail_on_recompile_limit_hit")
 
-_threads: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
-
 
 class Origin:
     """Where the user's code wrote a setting. Its text is worked out only if someone asks."""
@@ -42,16 +40,10 @@ class Origin:
         self.file = frame.f_code.co_filename
         self.line = frame.f_lineno
         self.setter = setter  # the public setter in between, if any
-        self.thread = thread_name()
+        self.thread = events.thread_name()
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line} on thread {self.thread}"
-
-
-def thread_name() -> str:
-    # current_thread() would register a C++ thread with `threading` for good.
-    thread = _threads.get(threading.get_ident())
-    return str(get_ident()) if thread is None else thread.name
 
 
 def is_torch(module: str) -> bool:
@@ -128,6 +120,20 @@ def _changes(*, are_shared: bool) -> Iterator[Assignment]:
     for (place, thread), (value, origin, entry) in reversed(_latest.copy().items()):
         if (thread is None) == are_shared and events.scalar(value) != events.scalar(entry.default):
             yield Assignment(setting_name(*place), events.scalar(value), str(origin))
+
+
+def note_those_unseen_here() -> None:
+    """For the report: what a worker, such as a model's loader, has assigned and this compile does not read."""
+    for (place, thread), (value, origin, entry) in _latest.copy().items():
+        setting = entry.user_override
+        if thread is None or not isinstance(setting, Setting) or value == entry.default:
+            continue
+        found = setting.find(current.get())
+        read = events.scalar(setting.meaning(setting.get()))
+        if read != events.scalar(value) and (found is None or found.block is None) and setting not in current.get().own:
+            name = setting_name(*place)
+            assigned = {"name": name, "value": events.scalar(value), "origin": str(origin)}
+            events.unseen_settings[name] = assigned | {"thread": events.thread_name(), "read": read}
 
 
 def private_assignments(name: str | None = None) -> list[Assignment]:

@@ -17,12 +17,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from autopatch.core import events, versions
+from autopatch.core import versions
 from autopatch.core.edits import Edits, expect
 from autopatch.core.locks import after_fork
 from autopatch.core.scopes import Scope, own_scopes, scope_value
 from autopatch.patches.fx import traces
 
+from . import compile_events
 from .one_shot_entries import OneShotEntries
 
 _DEFAULT_REGION = -1
@@ -66,7 +67,7 @@ class _Compiles:
         self.one_shots.invalidate_used(frame.f_code)
         if found := self._find(frame, lookup):
             code, guards, compile_id = found
-            events.count(events.functions, events.function_name(frame.f_code), duplicates_avoided=1)
+            compile_events.note_shared(frame)
             one_shot = self.one_shots.make(guards)
             label = f"Torch-Compiled Region: {compile_id}"
             return self._dynamo.wrap_guarded_code(self._dynamo.GuardedCode(code, one_shot, compile_id, label))

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from autopatch.core import log, ranks
+from autopatch.core import log, options, ranks
 from autopatch.core.edits import Edits, expect_function
 from autopatch.patches.config import environment
 
@@ -20,6 +20,7 @@ def apply(dynamo: Any, edits: Edits) -> None:
 
     @edits.replacing(dynamo, "optimize")
     def checked_optimize(*args: Any, **kwargs: Any) -> Any:
+        options.warn_of_late_variables()
         environment.check_before_compile()
         ranks.require_rank_for_mpmd()
         log.raise_deferred()

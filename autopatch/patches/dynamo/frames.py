@@ -13,7 +13,7 @@ from autopatch.core.stack import outside_caller
 from autopatch.patches.fx import tracing_lock
 from autopatch.settings import handover
 
-from . import compile_once, function_limits, global_state, limit_hits, resets
+from . import compile_events, compile_once, function_limits, global_state, resets
 
 
 def for_settings(convert_frame: Any, edits: Edits) -> None:
@@ -45,7 +45,7 @@ def for_global_state(convert_frame: Any, edits: Edits) -> None:
 
 
 def for_report(convert_frame: Any, edits: Edits) -> None:
-    limit_hits.apply(convert_frame, edits)
+    compile_events.apply(convert_frame, edits)
     _wrap(convert_frame, edits)
 
 
@@ -71,6 +71,8 @@ def _wrap(convert_frame: Any, edits: Edits) -> None:
             call = partial(handover.run_compile, function_limits.carried.get(self, {}), call)
         if "compile-once" in on_miss.patches:
             call = partial(compile_once.compiles.lookup_scope(self).run, call)
+        if "limit-report" in on_miss.patches:
+            call = partial(compile_events.run_miss, frame, call)
         if "keep-random-streams" in on_miss.patches:
             from . import random_streams
 
@@ -88,7 +90,7 @@ def _wrap(convert_frame: Any, edits: Edits) -> None:
             resets.before_compile(frame.f_code, args[2] if len(args) > 2 else kwargs["frame_state"])
         call = partial(stock_convert, self, frame, *args, **kwargs)
         if "limit-report" in under_lock.patches:
-            call = partial(limit_hits.timed, frame.f_code, call)
+            call = partial(compile_events.run_compile, self, frame, call)
         if "keep-global-state" in under_lock.patches:
             call = partial(global_state.keeping_others_changes, call)
         if "compile-once" in under_lock.patches:

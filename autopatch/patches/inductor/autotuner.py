@@ -16,13 +16,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autopatch.core import devices, events, locks, log
+from autopatch.core import devices, locks
 from autopatch.core.edits import Edits, expect, expect_function
 from autopatch.core.locks import Activity, run_locked, single_flight
-from autopatch.core.scopes import scope_value
 from autopatch.patches.config.threads import follow_helpers
-
-from . import kernel_names
 
 _TUNING = Activity("tuning by inductor", lambda holder: locks.LONG_WAIT, "Both tune that kernel, as on stock torch.")
 _done: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
@@ -84,7 +81,10 @@ def _once(tuner_class: type, name: str, edits: Edits, *, refines: bool) -> None:
         result = call(tuner, *args, **kwargs)
         if refines and len(tuner.launchers) == 1:
             tuner.launchers = [result]  # before the next thread gets the lock
-        _note(tuner, name, None if is_chosen else time.perf_counter() - started)
+        from . import tuning_events
+
+        is_first = _done.get(tuner, set()) <= {"precompile"}
+        tuning_events.note(tuner, name, None if is_chosen else time.perf_counter() - started, is_first)
         _done.setdefault(tuner, set()).add(name)
         return result
 
@@ -92,24 +92,3 @@ def _once(tuner_class: type, name: str, edits: Edits, *, refines: bool) -> None:
     def step_once(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(unless_done, self, args, kwargs)
         return call() if is_done(self, args, kwargs) else run_locked(single_flight(id(self)), _TUNING, call)
-
-
-def _note(tuner: Any, step: str, seconds: float | None) -> None:
-    """For the report. `seconds` is None where `inductor-choice` does the counting."""
-    try:
-        _count(tuner, step, seconds)
-    except Exception as error:  # it only reads, and a subclass may lack what it reads
-        log.warn_once(f"the report leaves out a kernel of {type(tuner).__name__}: {error!r}", topic=_note)
-
-
-def _count(tuner: Any, step: str, seconds: float | None) -> None:
-    has_tuned = step == "autotune_to_one_config" or (step != "precompile" and kernel_names.is_refined(tuner))
-    if scope_value(kernel_names.IS_CANDIDATE) or not (has_tuned or kernel_names.is_from_cache(tuner)):
-        return
-    label = kernel_names.label(kernel_names.name_of(tuner))
-    if has_tuned and seconds is not None:
-        is_first_step = _done.get(tuner, set()) <= {"precompile"}
-        events.count(events.kernels, label, tuned=int(is_first_step), tuning_seconds=seconds)
-    if len(tuner.launchers) == 1:
-        winner = kernel_names.values_of(tuner.launchers[0].config)
-        events.note_winner(label, kernel_names.id_of(tuner), dict(winner))

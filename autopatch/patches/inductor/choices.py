@@ -46,7 +46,9 @@ def decided(
     else:
         started = time.perf_counter()
         if config := tune():
-            events.count(events.kernels, label(asked.name), tuned=1, tuning_seconds=time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+            events.count(events.kernels, label(asked.name), tuned=1, tuning_seconds=seconds)
+            events.note_tuning(label(asked.name), seconds, {})
             config = decide.tell(asked, config, fits)
     if config and (bakes or _compiles_kernels_into_graph()):
         here.baked += ((asked, config),)

@@ -18,7 +18,7 @@ from autopatch.core import devices, locks
 from autopatch.core.edits import Edits, NotNeeded, expect_function
 from autopatch.core.locks import Activity, run_locked, single_flight
 from autopatch.patches.config.discovery import require_per_context_settings
-from autopatch.patches.dynamo import limit_hits
+from autopatch.patches.dynamo import compile_events
 from autopatch.patches.fx import tracing_lock
 from autopatch.settings import handover
 
@@ -51,7 +51,7 @@ def _wrap(compile_fx: Any, name: str, edits: Edits) -> None:
         # From the innermost step to the outermost.
         call = partial(stock, *args, **kwargs)
         if "limit-report" in lower.patches:
-            call = partial(limit_hits.timed, None, call)
+            call = partial(compile_events.run_inductor, call)
         if "settings-compile" in lower.patches:
             call = partial(handover.run_compile, {}, call)
         if "inductor-turns" in lower.patches:

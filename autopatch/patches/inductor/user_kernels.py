@@ -16,7 +16,6 @@ from typing import Any
 from autopatch import pins
 from autopatch.core import events
 from autopatch.core.edits import Edits, expect, expect_function
-from autopatch.patches.triton import describe
 
 
 def apply(kernel_wrap: Any, edits: Edits) -> None:
@@ -36,6 +35,7 @@ def apply(kernel_wrap: Any, edits: Edits) -> None:
 
 def _narrow(tuner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A copy of the tuner whose grid is the pinned config alone, or None."""
+    from autopatch.patches.triton import describe
     from autopatch.pins import in_force
 
     if not isinstance(tuner, sys.modules["triton"].runtime.autotuner.Autotuner) or len(tuner.configs) < 2:

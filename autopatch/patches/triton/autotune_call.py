@@ -136,6 +136,10 @@ class AutotuneCall(WarmupCall):
             result = run()
             self.publish()  # if nothing was timed
             return result
+        except Exception as error:
+            if self.missed_at is not None:
+                self._note_event(time.perf_counter() - self.missed_at, "failed", f"{type(error).__name__}: {error}")
+            raise
         finally:
             self._release_key()
 
@@ -237,7 +241,7 @@ class AutotuneCall(WarmupCall):
         return stock(*args, **kwargs)
 
     def _error_in_capture(self) -> AutopatchError:
-        key = describe.key(self.tuner, dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs)
+        key = describe.key(self.tuner, self._arguments())
         return AutopatchError(
             f"{describe.name(self.tuner)} has not been tuned for the key {key}, and cannot be timed during a CUDA "
             "graph capture. Launch it once with that key and those dtypes before the capture, or pin it."
@@ -268,6 +272,7 @@ class AutotuneCall(WarmupCall):
         seconds = time.perf_counter() - self.missed_at
         self.missed_at = None
         events.count(events.kernels, describe.name(self.tuner), tuned=1, tuning_seconds=seconds)
+        self._note_event(seconds, "from the result cache" if self.caches_results and not self.is_timing else "tuned")
         if self.key not in self.tuner.cache:
             if "autotune-fast-path" not in self.patches:  # with it, we know the key; someone has cleared the cache
                 self.state.has_own_key = True
@@ -282,6 +287,17 @@ class AutotuneCall(WarmupCall):
                 self._reset_arguments(winner)  # as those will, who replay or adopt it
         self._note_winner(self.tuner.cache.get(self.key))
         self._release_key()
+
+    def _arguments(self) -> dict[str, Any]:
+        return dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs
+
+    def _note_event(self, seconds: float, outcome: str, reason: str = "") -> None:
+        arguments = self._arguments()
+        key = describe.key(self.tuner, arguments) | {"dtypes": describe.dtypes(self.tuner, arguments)}
+        previous = self.state.previous_key or key
+        self.state.previous_key = key
+        changed = {name: value for name, value in key.items() if previous.get(name) != value}
+        events.note_tuning(describe.name(self.tuner), seconds, changed, outcome, reason)
 
     def _note_winner(self, config: Any) -> None:
         if hasattr(config, "all_kwargs"):  # a library may keep something else in the cache

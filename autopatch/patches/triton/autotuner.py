@@ -27,8 +27,7 @@ from autopatch.patches.config.threads import follow_helpers
 from autopatch.patches.dynamo.own_frames import never_compiled
 
 from . import cache_io, jit_compile
-from .plan import NO_DTYPE, Plan
-from .state import PerThread, by_tuner_id, call_on, make_private, state_of
+from .state import NO_DTYPE, PerThread, by_tuner_id, call_on, make_private, state_of
 
 # The second and third arguments of getattr, for `map`.
 _DTYPE = repeat("dtype")
@@ -123,7 +122,7 @@ def _wrap_run(autotuner: Any, edits: Edits) -> Any:
         state.reached_run = True
         plan = state.plan
         if plan is None or plan.keys != self.keys or plan.arg_names != self.arg_names:
-            plan = state.plan = Plan(self)
+            plan = state.plan = _load("plan").Plan(self)
         config: Any
         configs = self.configs
         if len(configs) > 1:

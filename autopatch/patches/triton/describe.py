@@ -48,15 +48,20 @@ def key(tuner: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return dict(items({name: arguments[name] for name in tuner.keys if name in arguments}))
 
 
+def dtypes(tuner: Any, arguments: dict[str, Any]) -> tuple[str, ...]:
+    """In the signature's order, however the arguments were passed."""
+    given = [arguments[name] for name in tuner.arg_names if name in arguments]
+    return tuple(str(value.dtype).removeprefix("torch.") for value in given if hasattr(value, "dtype"))
+
+
 def launch(tuner: Any, arguments: dict[str, Any], valid: list[Any]) -> Launch:
-    given = {name: arguments[name] for name in tuner.arg_names if name in arguments}  # however they were passed
     return Launch(
         kernel=name(tuner),
         function=tuner.base_fn,
         source=_source(tuner),
         tuned_by=tuple(tuner.keys),
-        key=key(tuner, given),
-        dtypes=tuple(str(value.dtype).removeprefix("torch.") for value in given.values() if hasattr(value, "dtype")),
+        key=key(tuner, arguments),
+        dtypes=dtypes(tuner, arguments),
         device=device(),
         grid=values(tuner.configs),
         valid=values(valid),

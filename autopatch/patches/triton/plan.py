@@ -6,9 +6,10 @@ from contextlib import suppress
 from operator import itemgetter
 from typing import Any, TypeVar
 
+from .state import NO_DTYPE
+
 T = TypeVar("T")
 
-NO_DTYPE = object()
 _MOST_REMEMBERED = 256
 
 

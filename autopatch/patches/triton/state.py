@@ -10,6 +10,7 @@ from typing import Any
 from autopatch.core.edits import Edits
 from autopatch.core.scopes import Scope, scope_value
 
+NO_DTYPE = object()  # of an argument that has none
 HAS_RACED = "has_raced"  # in a thread's values: one of its launches has overlapped another thread's
 _OUTLAST_A_CALL = {"best_config", HAS_RACED}
 
@@ -24,6 +25,7 @@ class TunerState:
         self.thread = threading.local()
         self.latest: dict[str, Any] = {}  # the values of the thread that set `best_config` last
         self.unpublished: set[Any] = set()  # keys whose config in the tuner's cache may still change
+        self.previous_key: dict[str, Any] = {}  # of its latest tuning, for the report
         self.plan: Any = None  # the warm path's
         # For libraries with a `run` of their own; see overridden_runs.py.
         self.checked_run: Any = None

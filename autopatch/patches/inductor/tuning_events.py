@@ -1,0 +1,31 @@
+"""Notes the steps of inductor's autotuner for the report."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from autopatch.core import events, log
+from autopatch.core.scopes import scope_value
+
+from . import kernel_names
+
+
+def note(tuner: Any, step: str, seconds: float | None, is_first_step: bool) -> None:
+    """`seconds` is None where `inductor-choice` does the counting."""
+    try:
+        _count(tuner, step, seconds, is_first_step)
+    except Exception as error:  # it only reads, and a subclass may lack what it reads
+        log.warn_once(f"the report leaves out a kernel of {type(tuner).__name__}: {error!r}", topic=note)
+
+
+def _count(tuner: Any, step: str, seconds: float | None, is_first_step: bool) -> None:
+    has_tuned = step == "autotune_to_one_config" or (step != "precompile" and kernel_names.is_refined(tuner))
+    if scope_value(kernel_names.IS_CANDIDATE) or not (has_tuned or kernel_names.is_from_cache(tuner)):
+        return
+    label = kernel_names.label(kernel_names.name_of(tuner))
+    if has_tuned and seconds is not None:
+        events.count(events.kernels, label, tuned=int(is_first_step), tuning_seconds=seconds)
+        events.note_tuning(label, seconds, {})
+    if len(tuner.launchers) == 1:
+        winner = kernel_names.values_of(tuner.launchers[0].config)
+        events.note_winner(label, kernel_names.id_of(tuner), dict(winner))

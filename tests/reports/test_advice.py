@@ -1,0 +1,154 @@
+"""Each piece of advice is given for its cause, and following it ends the stalls."""
+
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+from support import fork, on_thread, restart
+from torch import nn
+from torch._dynamo import config
+from torch_support import Backend, per_context, tuned
+
+import autopatch
+from autopatch.reports import job, job_table
+
+
+def answer_for(program):
+    """The program's result, and `autopatch report`'s summary and text."""
+
+    def run():
+        result = program()
+        with tempfile.NamedTemporaryFile("w") as file:
+            json.dump(autopatch.report(), file), file.flush()
+            summary = job.summarise([file.name])
+        return result, summary, job_table.render(summary)
+
+    return fork(run)()
+
+
+def assert_advice_works(words, before, after):
+    """Each program returns how often it stalled where it should not have."""
+    (stalls, summary, text), (stalls_after, _, _) = answer_for(before), answer_for(after)
+    assert (stalls > 0, stalls_after) == (True, 0)
+    assert [words in row["advice"] for row in summary["advice"]] == [True], text
+    assert words in text and "No variable to set" not in text
+    return summary
+
+
+def serving(warm_up, serve, **options):
+    def program():
+        function = torch.compile(nn.Linear(4, 4), backend=(backend := Backend()), **options)
+        warm_up(function)
+        warm = len(backend.graphs)
+        ThreadPoolExecutor(1).submit(serve, function).result()
+        return len(backend.graphs) - warm
+
+    return program
+
+
+def rows(*sizes):
+    return lambda function: [function(torch.ones(size, 4)) for size in sizes]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_a_pool_thread_has_another_mode(mode):
+    def in_mode(function):
+        with mode():
+            rows(2)(function)
+
+    assert_advice_works("modes are per thread", serving(in_mode, rows(2)), serving(in_mode, in_mode))
+
+
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_a_size_varies(dynamic):
+    before = serving(rows(2), rows(3, 5, 6), dynamic=dynamic)
+    assert_advice_works("dynamic=True", before, serving(rows(2), rows(3, 5, 6), dynamic=True))
+    assert answer_for(serving(rows(2, 3, 5, 6), rows(3, 5, 6), dynamic=dynamic))[0] == 0
+
+
+@pytest.mark.parametrize(("warm", "served"), [(1, 3), (3, 1)])
+def test_a_size_was_one(warm, served):
+    before, after = (serving(rows(*sizes), rows(served), dynamic=True) for sizes in ([warm], [1, 2]))
+    assert_advice_works("Warm up with 1 and", before, after)
+
+
+class Layer(nn.Module):
+    def __init__(self, index):
+        super().__init__()
+        self.name = f"layer {index}"
+
+    def forward(self, x):
+        return x + int(self.name[6:])
+
+
+def limit_hits():
+    return len(autopatch.report()["limit_hits"])
+
+
+def test_layers_share_one_function():
+    def run(compile_each):
+        model = nn.Sequential(*map(Layer, range(12)))
+        for part in model if compile_each else [model]:
+            torch.compile(part, backend="eager")(torch.ones(1))
+        return limit_hits()
+
+    summary = assert_advice_works("compile the whole model", lambda: run(True), lambda: run(False))
+    assert summary["variables"] == {}  # a higher limit would only buy more graphs
+
+
+def test_different_models_share_one_function(caplog):
+    def run(**variables):
+        restart(**variables)
+        for index in range(12):
+            torch.compile(type(f"Model{index}", (Layer,), {})(index), backend="eager")(torch.ones(1))
+        assert all("Model0, Model1" in message for message in caplog.messages if "autopatch" in message)
+        return limit_hits()
+
+    summary = assert_advice_works("number of modules", run, lambda: run(AUTOPATCH_RECOMPILE_LIMIT=12))
+    assert summary["advice"][0]["about"].startswith("Model0, Model1, Model2, Model3 and 5 more: forward")
+
+
+@pytest.mark.parametrize("remedy", ["out of the key", "rounded"])
+def test_a_kernel_is_tuned_for_each_length(remedy):
+    def run(key):
+        kernel = tuned(lambda width, seq_len, rounded, B: B, key=key)
+        for length in range(70, 100):
+            kernel.run(64, length, triton.next_power_of_2(length))
+        return len(kernel.cache) - 1
+
+    better = ["width"] if remedy == "out of the key" else ["width", "rounded"]
+    assert_advice_works("29 times for a new seq_len", lambda: run(["width", "seq_len"]), lambda: run(better))
+
+
+@per_context
+@pytest.mark.parametrize("remedy", ["main thread", "share"])
+def test_a_loaders_setting_never_reached_the_request_threads(remedy):
+    def run(load=on_thread, **variables):
+        restart(**variables)
+        load(setattr, config, "capture_scalar_outputs", True)
+        backend = Backend(lambda: config.capture_scalar_outputs)
+        on_thread(torch.compile(nn.ReLU(), backend=backend), torch.ones(1))
+        return backend.seen.count(False)
+
+    def after():
+        return run(AUTOPATCH_SHARE="all") if remedy == "share" else run(lambda function, *args: function(*args))
+
+    assert_advice_works("Assign it on the main thread", run, after)
+    assert answer_for(after)[1]["advice"] == []
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_no_variable_is_advised_that_is_set_like_that_already(late, tmp_path, monkeypatch):
+    def run():
+        restart(
+            AUTOPATCH_RECORD=tmp_path / "p", AUTOPATCH_PINS=tmp_path / "p", AUTOPATCH_RECOMPILE_LIMIT="" if late else 64
+        )
+        monkeypatch.setenv("AUTOPATCH_RECOMPILE_LIMIT", "64")
+        config.recompile_limit = 8
+        tuned().run(None, 1), rows(*range(2, 12))(torch.compile(nn.ReLU(), backend="eager", dynamic=False))
+
+    _, summary, text = answer_for(run)
+    assert (len(summary["limit_hits"]), summary["variables"], "too late" in text) == (1, {}, late)
