@@ -38,7 +38,8 @@ def interrupt_often(operation, count):
     signal.alarm(0)  # the watchdog needs another clock
     faulthandler.dump_traceback_later(10 * LONG, exit=True, file=sys.__stderr__)
     signal.signal(signal.SIGALRM, on_alarm)
-    logging.disable(logging.INFO)  # torch logs, and the standard library's handlers can be left locked
+    # torch logs, and the standard library's handlers can be left locked.
+    logging.disable(logging.INFO), logging.getLogger("torch.__trace").handlers.clear()
     sys.unraisablehook = lambda _: None  # some land in a weakref's callback
     operation()
     started, rng, hits, is_armed = time.perf_counter(), random.Random(count), 0, False

@@ -64,9 +64,21 @@ def on_host() -> int:
     """Where no launcher says, a guess: the world, but at most eight."""
     if stated := stated_on_host():
         return stated
+    return min(world_size(), 8)
+
+
+def world_size() -> int:
     group = process_group()
-    world = options.current.world_size or (group and group.get_world_size()) or _number(_launcher().world_size)
-    return min(world or 1, 8)
+    return options.current.world_size or (group and group.get_world_size()) or _number(_launcher().world_size) or 1
+
+
+def spans_hosts() -> bool:
+    """As far as a launcher says."""
+    nodes = _number("SLURM_STEP_NUM_NODES") or _number("SLURM_JOB_NUM_NODES") or _number("SLURM_NNODES")
+    stated = stated_on_host()
+    if stated and world_size() > 1:
+        return world_size() > stated
+    return (nodes or 1) > 1
 
 
 # "rank,launcher's rank". It tells a rank's children, which have no process group, whose children they are.

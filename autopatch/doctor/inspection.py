@@ -18,6 +18,8 @@ from autopatch.core import versions
 from autopatch.lifecycle import allocator_conf
 from autopatch.lifecycle.catalog import PATCHES
 
+from . import machine
+
 
 def main() -> None:
     findings: dict[str, Any] = {
@@ -33,12 +35,18 @@ def main() -> None:
             findings[kind].append(record.getMessage().removeprefix("autopatch: "))
 
     logging.getLogger("autopatch").addHandler(Collector())
+    findings["warnings"] += machine.findings()
     try:
         _load(findings)
     except AutopatchError as error:
         findings["errors"] += str(error).splitlines()
     except ImportError as error:
         findings["errors"].append(f"torch cannot be imported by {sys.executable}: {error}. Install torch there.")
+    except (OSError, KeyError) as error:  # KeyError: this user has no passwd entry
+        findings["errors"].append(
+            f"Importing torch._dynamo failed with {type(error).__name__}: {error}. It makes inductor's cache folder, "
+            "so set TORCHINDUCTOR_CACHE_DIR to a folder that this user can write to, and USER to any name."
+        )
     findings["patches"] = [patch._asdict() for patch in status()]
     if aside := [patch for patch in status() if patch.reason.startswith("not tested")]:
         names = ", ".join(patch.name for patch in aside)

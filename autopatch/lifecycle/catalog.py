@@ -327,9 +327,19 @@ PATCHES = (
     ),
     Patch(
         "triton-cache-io",
-        "passing cache folder errors are retried",
-        f"cache.os, FileCacheManager.put, get_file, get_group, __init__, CompiledKernel.__init__, {LAUNCHES}",
+        "a damaged entry in Triton's cache is a miss",
+        f"cache.os, FileCacheManager.put, get_file, get_group, __init__, CompiledKernel.__init__, compile, {LAUNCHES}",
         on("triton.cache_io", "triton") + on("triton.autotuner:wrap", "triton"),
+    ),
+    Patch(
+        "inductor-cache-io",
+        "a damaged file in inductor's cache is a miss",
+        "get_target_file_path, codecache.write, load_async, write_to_disk, _backend_get, reload_cubin_path",
+        on("inductor.cache_io:for_libraries", "torch._inductor.cpp_builder")
+        + on("inductor.cache_io:for_sources", CODECACHE)
+        + on("inductor.cache_io:for_cached_graphs", "torch._inductor.output_code")
+        + on("inductor.cache_io:for_best_configs", "torch._inductor.remote_cache")
+        + on("inductor.cache_io:for_cubins", HEURISTICS),
     ),
     Patch(
         "rank-store",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 
 from autopatch.core import log, options, ranks
 from autopatch.core.locks import Lock
 
-from . import allocator_conf, import_watcher, registry
+from . import import_watcher, registry
 from .catalog import NAMES, PATCHES
 from .registry import PatchStatus
 
@@ -74,7 +76,12 @@ def status() -> list[PatchStatus]:
 
 
 def _check_environment(chosen: options.Options) -> None:
-    for message in options.unknown_variables() + allocator_conf.at_import():
+    messages = options.unknown_variables()
+    if any(re.search("ALLOC|TORCH.*CONF", name.upper()) for name in os.environ):  # also where one is misspelt
+        from . import allocator_conf
+
+        messages += allocator_conf.at_import()
+    for message in messages:
         log.suspect(message)
     ranks.check(chosen)
     if chosen.pins or chosen.record or "autopatch.pins.in_force" in sys.modules:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import ipaddress
 import socket
 import threading
 import time
@@ -136,17 +138,36 @@ def serve(distributed: Any) -> None:
     global _server
     if _server is not None or ranks.rank() != 0:
         return
-    address = urlsplit(options.current.store)
-    host: Any = address.hostname
-    try:
-        # Bound here, since TCPStore would listen on every interface.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, address.port), family=family, backlog=socket.SOMAXCONN)
-    except OSError:
-        return  # another host's address, or something serves it already
+    url = urlsplit(options.current.store)
+    listener = _listen(str(url.hostname), url.port)
+    if listener is None:
+        return
+    host = listener.getsockname()[0]
     _server = distributed.TCPStore(
-        host, address.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        host, url.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    if ipaddress.ip_address(host).is_loopback and ranks.spans_hosts():
+        log.suspect_later(
+            f"on rank 0's host, {url.hostname} is the loopback address {host}, so ranks on other hosts cannot reach "
+            "the store and will tune alone. Put that host's network address in AUTOPATCH_STORE, or correct /etc/hosts."
+        )
+
+
+def _listen(host: str, port: int | None) -> socket.socket | None:
+    """On one address of that name. TCPStore itself would listen on every interface."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except OSError:
+        return None  # the first tuning says so, when it cannot connect
+    # Other hosts can reach no loopback address, and more of them have IPv4.
+    found.sort(key=lambda one: (ipaddress.ip_address(one[4][0]).is_loopback, one[0] != socket.AF_INET))
+    for family, _, _, _, address in found:
+        try:
+            return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:  # something serves it already
+                break
+    return None  # or it is another host's address
 
 
 def forget() -> None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 from support import ROOT, environment, run
 
+from autopatch.doctor import machine
 from autopatch.doctor.probes import PROBES
 
 DOCTOR = sys.executable, "-m", "autopatch", "doctor"
@@ -41,6 +42,7 @@ def test_each_failure_is_followed_by_what_to_do_in_80_plain_columns():
     mistakes = {
         "AUTOPATCH_DISABLE": "compile-once",
         "AUTOPATCH_CONFIG": "dynamo.verbos=1",
+        "CXX": "/nonexistent/g++",
         "PYTORCH_CUDA_ALLOC_CONF": "pinned_num_register_thread:8",
     }
     child = run(*DOCTOR, check=False, **mistakes)
@@ -49,6 +51,7 @@ def test_each_failure_is_followed_by_what_to_do_in_80_plain_columns():
     assert max(map(len, child.stdout.splitlines())) <= 80
     for advice in ("take it out of AUTOPATCH_DISABLE", "mean dynamo.verbose?", "mean pinned_num_register_threads?"):
         assert advice in text
+    assert text.startswith("Something needs mending.") and "no C++ compiler at /nonexistent/g++" in text
 
 
 @pytest.mark.slow
@@ -77,3 +80,25 @@ def test_another_interpreter_on_the_path_is_named(tmp_path):
     (tmp_path / "python").chmod(0o755)
     os.environ["PATH"] = str(tmp_path)
     assert f"another interpreter ({tmp_path / 'python'})" in _other_interpreter()[0]
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("variable", ["CXX", "CC", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HOME"])
+def test_what_keeps_this_machine_from_compiling_is_named_with_its_remedy(variable, tmp_path):
+    assert list(machine.findings()) == []
+    (tmp_path / "a-file").touch()
+    if variable == "HOME":
+        del os.environ["TRITON_CACHE_DIR"]
+    os.environ[variable] = path = f"{tmp_path}/a-file/below"
+    (warning,) = machine.findings()
+    assert (path in warning, f"set {variable.replace('HOME', 'TRITON_CACHE_DIR')} to".lower() in warning.lower()) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.harmless
+def test_a_user_with_no_home_and_no_passwd_entry():
+    del os.environ["TRITON_CACHE_DIR"], os.environ["HOME"]
+    os.getuid = lambda: 54321
+    assert ["no home folder" in warning for warning in machine.findings()] == [True]

@@ -17,7 +17,7 @@ from autopatch.core.locks import Activity, Hold, single_flight
 from autopatch.core.scopes import Scope, scope_value
 from autopatch.pins.launch import Launch
 
-from . import describe, jit_compile, overridden_runs, parallel_compile, timing
+from . import describe, jit_compile, overridden_runs, parallel_compile, stock_parts, timing
 from .progress import Progress
 from .quick_timing import QuickTiming
 from .state import run_cold_call, state_of
@@ -214,7 +214,7 @@ class AutotuneCall(WarmupCall):
         if len(configs) == 1 and not versions.TIMES_A_LONE_CONFIG.holds():
             return
         self.device_hold.device = parallel_compile.device_of(self.tuner, "parallel-compile" in self.patches)
-        is_default = timing.uses_default_benchmarker(self.tuner)
+        is_default = stock_parts.uses_default_benchmarker(self.tuner)
         if is_default and timing.is_capturing():
             if len(configs) != 1:
                 raise self._error_in_capture()

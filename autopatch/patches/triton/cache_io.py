@@ -1,14 +1,17 @@
-"""Patch `triton-cache-io`: a passing error of a network file system does not kill a rank.
+"""Patch `triton-cache-io`: trouble with the cache folder does not kill a rank.
 
-Upstream: EBUSY or ESTALE from the cache folder ends the launch, even in the clean-up after a finished write.
-Patch: retry those two for about a second, and ignore a failed clean-up.
+Upstream: it trusts any file that exists, so one that a dead node left empty ends every later start. EBUSY or ESTALE
+from a network file system ends the launch, and so does another process that clears the folder.
+Patch: a damaged entry is a miss. Retry those two errors for about a second, and a compile whose files have gone once.
+Triton writes each file atomically, so we never remove one.
 Fallback: declines if FileCacheManager has changed shape.
-Remove when: Triton retries them.
+Remove when: Triton validates its entries and retries.
 """
 
 from __future__ import annotations
 
 import errno
+import json
 import os
 import time
 from collections.abc import Callable
@@ -18,6 +21,7 @@ from typing import Any
 
 import wrapt
 
+from autopatch.core import cache_files
 from autopatch.core.edits import Declined, Edits, expect_function
 
 _PASSING = (errno.EBUSY, errno.ESTALE)
@@ -38,9 +42,10 @@ def apply(triton: Any, edits: Edits) -> None:
         raise Declined("triton.runtime.cache does not use os")
     edits.set(cache, "os", _OsWithQuietCleanUp(os))
     _wrap_opening(cache.FileCacheManager, edits)
-    for name in ("put", "get_file", "get_group"):
-        _wrap_in_retry(cache.FileCacheManager, name, edits)
+    _wrap_in_retry(cache.FileCacheManager, "put", edits)
+    _wrap_lookups(cache.FileCacheManager, edits)
     _wrap_in_retry(triton.compiler.compiler.CompiledKernel, "__init__", edits)
+    _wrap_compile(triton, edits)
     expect_function(triton.runtime.Autotuner, "check_disk_cache")  # autotuner.py retries that
 
 
@@ -62,6 +67,48 @@ def _wrap_opening(manager_class: type, edits: Edits) -> None:
             rank_caches.before_triton_opens()
         call = partial(stock, *args, **kwargs)
         return retry(call) if "triton-cache-io" in open_folder.patches else call()
+
+
+def _wrap_lookups(manager_class: type, edits: Edits) -> None:
+    stock_file = expect_function(manager_class, "get_file", "self", "filename")
+    stock_group = expect_function(manager_class, "get_group", "self", "filename")
+
+    def file_if_whole(manager: Any, filename: str) -> Any:
+        path = stock_file(manager, filename)
+        return None if path is None or cache_files.is_damaged(path) else path
+
+    def group_if_whole(manager: Any, filename: str) -> Any:
+        listing = file_if_whole(manager, f"__grp__{filename}")
+        if listing is None:
+            return None
+        with open(listing, "rb") as file:
+            paths = json.load(file).get("child_paths") or {}
+        for path in paths.values():
+            # Up to Triton 3.7, a kernel whose binary has gone is still a hit.
+            if cache_files.is_damaged(path) or (path.endswith((".cubin", ".hsaco")) and not os.path.exists(path)):
+                return None
+        return stock_group(manager, filename)
+
+    edits.replacing(manager_class, "get_file")(lambda self, filename: retry(partial(file_if_whole, self, filename)))
+    edits.replacing(manager_class, "get_group")(lambda self, filename: retry(partial(group_if_whole, self, filename)))
+
+
+def _wrap_compile(triton: Any, edits: Edits) -> None:
+    stock = expect_function(triton.compiler.compiler, "compile", "src")
+
+    @edits.replacing(triton.compiler.compiler, "compile")
+    def compile_again_if_cleared(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except FileNotFoundError as error:
+            if not str(error.filename).startswith(os.path.normpath(triton.knobs.cache.dir)):
+                raise
+            cache_files.warn(error.filename, "gone")
+        return stock(*args, **kwargs)
+
+    for module in (triton.compiler, triton):
+        if module.compile is stock:
+            edits.set(module, "compile", compile_again_if_cleared)
 
 
 def _wrap_in_retry(owner: type, name: str, edits: Edits) -> None:

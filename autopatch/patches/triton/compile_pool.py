@@ -51,12 +51,21 @@ class CompilePool:
         return outcome
 
     def _submit_stages(self, src: Any, compile_it: Callable[[], Any], module: Any, context: Any) -> Future[Any] | None:
+        unused = [module]
+
+        def hand_out_once(*args: Any) -> Any:
+            if not unused:
+                raise _Generated
+            return unused.pop()
+
         def run_stages() -> Any:
             if self._driver.get_current_device() != self._device and hasattr(self._driver, "set_current_device"):
                 self._driver.set_current_device(self._device)  # from Triton 3.9 a stage asks for its properties
             try:
-                src.make_ir = lambda *args, **kwargs: module
+                src.make_ir = hand_out_once
                 return compile_it()
+            except _Generated:
+                return None  # `triton-cache-io` is starting over, but the stages have changed the module
             finally:
                 del src.make_ir
                 if hasattr(context, "disable_multithreading"):  # as Triton 3.5 does, or a later fork could hang

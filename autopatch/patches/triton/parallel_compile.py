@@ -19,7 +19,7 @@ from typing import Any
 
 from autopatch.core import events, options
 
-from . import compile_threads, describe, timing
+from . import compile_threads, describe, stock_parts, timing
 from .compile_pool import CompilePool, try_submit
 from .progress import Progress
 
@@ -85,8 +85,8 @@ class GridCompile:
         if self._ahead:  # only now is it known that this tuner launches what it times
             self.step_aside(self.compile_ahead)
         future = self._futures.pop(key, None)
-        if future is not None and future.done():
-            return future.result()
+        if future is not None and future.done() and (kernel := future.result()) is not None:
+            return kernel
         if self._why_serial:
             events.note_serial(describe.name(self._tuner), self._why_serial)
         return self.step_aside(compile_it)
@@ -138,8 +138,7 @@ class GridCompile:
         if not any(future.done() for future in futures):
             pool.wait_for_one()
         for future in futures:
-            if future.done() and future.exception() is None:
-                kernel = future.result()
+            if future.done() and future.exception() is None and (kernel := future.result()) is not None:
                 _triton().runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
                 return
 
@@ -166,11 +165,11 @@ def why_serial(tuner: Any) -> str:
         return "a wrapper other than triton.heuristics lies around the kernel"
     if triton.runtime._async_compile.active_mode.get() is not None:
         return "your AsyncCompileMode does the compiling"
-    if not timing.has_stock_bench(tuner):
+    if not stock_parts.has_stock_bench(tuner):
         return "the tuner's own _bench may skip configs"
     if jit.pre_run_hooks:
         return "the kernel has a pre-run hook"
-    if vars(jit).get("compile", triton.compiler.compile) is not triton.compiler.compiler.compile:
+    if not stock_parts.is_tritons_own(vars(jit).get("compile", triton.compiler.compile), "triton.compiler.compiler"):
         return "a library has replaced Triton's compile"
     for group, names in _KNOBS.items():
         for name in names:

@@ -5,7 +5,6 @@ A compile holds the GIL so often that the GPU runs dry, and then a short kernel'
 
 from __future__ import annotations
 
-import inspect
 import sys
 import time
 from collections.abc import Callable
@@ -86,40 +85,6 @@ class DeviceHold:
         if self._hold not in _quiet_timings:
             _wait_until_closed(_compiles)
             _quiet_timings.add(self._hold)
-
-
-def has_stock_bench(tuner: Any) -> bool:
-    """A library's own `_bench`, in a subclass or in the place of Triton's, may skip configs."""
-    ours = getattr(tuner._bench, "__func__", None)
-    beneath = getattr(ours, "__wrapped__", None)
-    return hasattr(ours, "patches") and _is_from(beneath, "triton.runtime.autotuner") and _is_from(ours, "autopatch.")
-
-
-def uses_default_benchmarker(tuner: Any) -> bool:
-    """Then every config is sure to be launched."""
-    if not has_stock_bench(tuner):
-        return False
-    if tuner._do_bench is None:
-        benchmarker = tuner.do_bench
-    elif _only_wraps_the_default(tuner._do_bench):
-        benchmarker = sys.modules["triton"].runtime.driver.active.get_benchmarker()
-    else:
-        return False
-    if _is_from(benchmarker, "autopatch."):
-        benchmarker = benchmarker.__wrapped__
-    return _is_from(benchmarker, "triton.testing") and benchmarker.__name__ == "do_bench"
-
-
-def _only_wraps_the_default(do_bench: Any) -> bool:
-    """fla gives each kernel a `do_bench` that calls the default one, and then shrinks CUDA's stack again."""
-    if not _is_from(do_bench, "fla.") or not do_bench.__qualname__.startswith("restore_cuda_stack."):
-        return False
-    return inspect.getclosurevars(do_bench).nonlocals.get("do_bench", True) is None
-
-
-def _is_from(function: Any, module: str) -> bool:
-    """By its globals, since `functools.wraps` copies `__module__`."""
-    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(module)
 
 
 def is_capturing() -> bool:

@@ -52,6 +52,19 @@ def test_a_new_key_in_the_callers_capture_names_the_kernel_and_spoils_nothing():
     assert out.item() in (16, 32)
 
 
+def run_a_graph():
+    print(torch.compile(lambda x: (x * 2).sum(1).sum())(torch.ones(512, 4096, device="cuda")).item())
+
+
+@pytest.mark.parametrize("pattern", ["*.cubin", "*.py", "*.json", "*.best_config", "*.so"])
+def test_a_compiled_model_restarts_on_a_damaged_cache(pattern, tmp_path):
+    folders = {"TORCHINDUCTOR_CACHE_DIR": tmp_path, "TRITON_CACHE_DIR": None, "TORCHINDUCTOR_COMPILE_THREADS": 1}
+    healthy = output_of(start(run_a_graph, **folders))
+    for path in tmp_path.rglob(pattern):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert output_of(start(run_a_graph, **folders)) == healthy
+
+
 def test_the_allocator_serves_workers_and_the_backward_thread():
     def double(tile):
         sample_kernels.double_tile[(1,)](tile := tile.contiguous().clone())

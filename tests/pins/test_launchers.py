@@ -1,0 +1,84 @@
+"""Ranks under real launchers, on loopback, and the address that rank 0 serves."""
+
+import os
+import shutil
+import socket
+import sys
+
+import pytest
+from support import code_to_call, free_port, messages, restart, run, states, wait_until
+from torch_support import Timer, tuned
+
+from autopatch.core import ranks
+from autopatch.pins import stores
+
+MPI = {
+    "Open MPI": ["mpirun.openmpi", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "--mca", "btl", "self"],
+    "MPICH": ["mpiexec.mpich", "-hosts", "127.0.0.1"],
+}
+
+
+def tune_as_a_rank(folder):
+    """Each would choose another config. Rank 0 serves the store, so it stays until both have their answer."""
+    winner = tuned(timer=Timer(favourite=(16, 64)[ranks.rank()])).run(None, 1)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "1")
+    (folder / f"{attempt} {ranks.rank()} {ranks.world_size()} {ranks.on_host()} {winner}").touch()
+    wait_until(lambda: len(list(folder.glob(f"{attempt} *"))) == 2, 120)
+    sys.exit(attempt == "0")
+
+
+def assert_two_ranks_agreed(folder):
+    first, second = sorted(path.name.split() for path in folder.glob("1 *"))
+    assert (first[1:4], second[1:4], first[4]) == (["0", "2", "2"], ["1", "2", "2"], second[4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MPI)
+def test_two_ranks_under_mpi(name, tmp_path):
+    if not shutil.which(MPI[name][0]):
+        pytest.skip(f"needs {name}")
+    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
+    program = sys.executable, "-c", code_to_call(tune_as_a_rank, {"folder": tmp_path})
+    run(*MPI[name], "-n", "2", *program, AUTOPATCH_STORE=f"tcp://127.0.0.1:{free_port()}", **as_root)
+    assert_two_ranks_agreed(tmp_path)
+
+
+@pytest.mark.slow
+def test_two_ranks_through_a_torchrun_restart(tmp_path):
+    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--no-python"
+    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    program = sys.executable, "-c", code_to_call(tune_as_a_rank, {"folder": tmp_path})
+    run(*launcher, *address, *program, AUTOPATCH_STORE=f"tcp://127.0.0.1:{free_port()}")
+    assert_two_ranks_agreed(tmp_path)
+
+
+def resolve_node_to(address):
+    stock = socket.getaddrinfo
+    socket.getaddrinfo = lambda host, *args, **kwargs: stock(address if host == "node-0" else host, *args, **kwargs)
+
+
+@pytest.mark.parametrize(("tasks", "warnings"), [("2(x2)", 1), ("4", 0)])
+def test_rank_0_says_when_other_hosts_cannot_reach_its_address(tasks, warnings, caplog):
+    resolve_node_to("127.0.1.1")
+    slurm = {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_TASKS_PER_NODE": tasks}
+    restart(AUTOPATCH_STORE=f"tcp://node-0:{(port := free_port())}", **slurm)
+    assert ["loopback address 127.0.1.1" in message for message in messages(caplog)] == [True] * warnings
+    assert stores._server is not None
+    with pytest.raises(ConnectionRefusedError):  # it listens on that address alone
+        socket.create_connection(("127.0.0.1", port))
+
+
+def test_a_name_with_only_an_ipv6_address():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+    resolve_node_to("::1")
+    restart(AUTOPATCH_STORE=f"tcp://node-0:{(port := free_port())}", AUTOPATCH_RANK=0)
+    with socket.socket(socket.AF_INET6) as client:
+        assert client.connect_ex(("::1", port)) == 0
+
+
+def test_a_step_that_is_larger_than_the_preserved_job_size():
+    restart(AUTOPATCH_RANKS="spmd", SLURM_PROCID=5, SLURM_NTASKS=2, SLURM_STEP_NUM_TASKS=8)
+    assert (ranks.rank(), ranks.world_size(), states()["rank-store"]) == (5, 8, "applied")
