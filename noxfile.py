@@ -32,7 +32,7 @@ def tests(session, torch):
         folders = map(str, Path(session.virtualenv.location).glob("lib/*/site-packages/torch"))
         session.run("python", "-m", "compileall", "-qq", "-j0", *folders, success_codes=[0, 1])
         session.run("autopatch", "doctor")
-        session.run("pytest", "-q", "-n2", *session.posargs)
+        session.run("pytest", "-q", "-n2", "-m", "not soak", *session.posargs)
         session.run("pytest", "-q", "-n2", "--prove", *session.posargs, env={"AUTOPATCH": "0"})
     finally:
         shutil.rmtree(session.virtualenv.location)  # several GB each

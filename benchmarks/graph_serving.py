@@ -1,5 +1,6 @@
 """A launch-bound GPT-2 under mode="reduce-overhead": from one thread, from a pool of eight, and behind HTTP."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -18,6 +19,7 @@ def one_thread(contender, name="reduce-overhead GPT-2, one thread"):
     model, ids = gpt2(mode="reduce-overhead"), torch.ones(1, 16, dtype=torch.long, device="cuda")
     for _ in range(4):
         model(ids)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the contenders do
     serve({name: lambda: nullcontext(lambda: model(ids)[0, 0, 0].item())})
 
 
@@ -71,7 +73,7 @@ def alone():
 
 
 def on_a_worker():
-    results = side_by_side(lone_worker, [OURS], processes=1, rounds=70)
+    results = side_by_side(lone_worker, [OURS], processes=3, rounds=70)
     show_all(results, dict.fromkeys(results, 1.03))
 
 

@@ -1,4 +1,4 @@
-"""Runs docs/example.md as it stands."""
+"""Runs docs/example.md and the README's program as they stand."""
 
 import json
 import os
@@ -10,49 +10,61 @@ import urllib.request
 from importlib.util import find_spec
 
 import pytest
-from support import ROOT, environment, free_port, run, wait_until
-
-PAGE = (ROOT / "docs/example.md").read_text(encoding="utf-8")
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)\n```", PAGE, re.DOTALL)
+from support import ROOT, environment, free_port, python, run, wait_until
+from torch_support import per_context
 
 
-def serve_until_sigterm(command, folder, counts, **variables):
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)\n```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def serve_one_request(command, folder, compiles, **variables):
+    """Returns what the server logged after its start."""
+
     def reported():
-        reports = [json.loads(path.read_text()) for path in (folder / name).glob("*.json")]
-        functions = [function for report in reports for function in report["functions"]]
-        return [(function["compiles"], function["limit_hits"]) for function in functions] == [counts] * 2
+        report = folder / re.search(r"REPORT=(\S+)", command)[1]
+        return report.exists() and len(json.loads(report.read_text())["events"]) == compiles
 
-    port, name = free_port(), re.search(r"REPORT=(\w+)", command)[1]
-    line = f"exec env {command} --host 127.0.0.1 --port {port}"
+    line = f"exec env {command} --host 127.0.0.1 --port {(port := free_port())}"
     with subprocess.Popen(line, shell=True, cwd=folder, env=environment(**variables), stderr=-1, text=True) as server:
         try:
-            log = []
-            for log_line in server.stderr:
-                log.append(log_line)
-                if "".join(log).count("startup complete") == 2:
-                    break
-                assert "died" not in log_line, "".join(log)
+            assert any("Uvicorn running" in log_line for log_line in server.stderr)
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             with direct.open(f"http://127.0.0.1:{port}/embed?text=hello") as response:
                 assert len(json.load(response)) == 384
             wait_until(reported)
         finally:
             server.send_signal(signal.SIGTERM)
-            server.communicate()
+            log = server.communicate()[1]
+    return log
 
 
 @pytest.mark.slow
+@pytest.mark.on_stock("awaited state never came")
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
-def test_from_the_first_limit_hit_to_a_clean_run(tmp_path):
-    (tmp_path / "service.py").write_text(*blocks("python"))
+def test_from_a_slow_request_to_a_fixed_server(tmp_path):
+    service, fix = blocks("docs/example.md", "python")
+    serve, report, serve_again, report_again = blocks("docs/example.md", "sh")
+    logged, first_answer, second_answer = blocks("docs/example.md", "text")
     variables = {"BACKEND": "eager", "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
-    commands = blocks("sh")
-    runs = zip(commands[::2], commands[1::2], blocks("text"), [(8, 1), (10, 0)], strict=True)
-    for serve, report, expected, counts in runs:
-        serve_until_sigterm(serve, tmp_path, counts, **variables)
-        answer = run("sh", "-c", report, cwd=tmp_path, **variables).stdout
-        print(answer, file=sys.stderr)
-        assert set(expected.splitlines()) <= set(answer.splitlines()), answer
+
+    def assert_has(text, expected):
+        for line in expected.splitlines():
+            assert re.search(".*".join(map(re.escape, line.split("..."))), text), f"{line}\n{text}"
+
+    (tmp_path / "service.py").write_text(service)
+    assert_has(serve_one_request(serve, tmp_path, 2, **variables), logged)
+    assert_has(run("sh", "-c", report, cwd=tmp_path, **variables).stdout, first_answer)
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+    (tmp_path / "service.py").write_text(service.replace("def embed(text):", fix))
+    assert "autopatch" not in serve_one_request(serve_again, tmp_path, 1, **variables)
+    assert_has(run("sh", "-c", report_again, cwd=tmp_path, **variables).stdout, second_answer)
+
+
+@pytest.mark.slow
+@per_context
+def test_the_readmes_program():
+    (program,), (outputs,) = blocks("README.md", "python"), blocks("README.md", "text")
+    off, on = re.findall(r"^(?!\$).+", outputs, re.MULTILINE)
+    assert [python(program, AUTOPATCH=0).stdout.strip(), python(program).stdout.strip()] == [off, on]

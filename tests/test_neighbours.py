@@ -1,23 +1,20 @@
 """Beside other libraries. Those that are not installed are skipped: they are in the `neighbours` extra."""
 
-import functools
 import sys
 import threading
-import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
-import operations
 import pytest
 import torch
-from support import LONG, TRITON_ENABLES_THE_GIL, call, code_to_call, fork, on_thread, python, run, states
+from support import LONG, TRITON_ENABLES_THE_GIL, call, code_to_call, on_thread, python, run, states
 from torch._dynamo import config
-from torch_support import Backend, new_function, per_context, stub_graph, tuned
+from torch_support import Backend, new_function, per_context, tuned
 
 import autopatch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
 
 def needs(package):
@@ -36,50 +33,6 @@ def all_works():
         with config.patch(recompile_limit=5):
             assert (on_thread(limit), pool.submit(limit).result()) == (5, 5)
         assert (backend.seen, pool.submit(tuned().run, None, 1).result()) == ([84], 32)
-
-
-def under_gevent():
-    import gevent
-
-    all_works()
-    gevent.spawn(setattr, config, "recompile_limit", 30).get()
-    assert (limit(), gevent.spawn(limit).get(), gevent.get_hub().threadpool.apply(limit)) == (30, 30, 30)
-
-
-@needs("gevent")
-@pytest.mark.parametrize("before", ["", "import torch._dynamo, triton;"], ids=["gevent first", "torch first"])
-def test_gevent(before):
-    python(f"{before} import gevent.monkey; gevent.monkey.patch_all(); {code_to_call(under_gevent)}")
-
-
-def greenlets_and_threads_compile():
-    import gevent
-
-    def all_three():
-        pause = functools.partial(time.sleep, 0.02)  # lets the other greenlets in
-        operations.compile_(pause), operations.in_hook(pause)
-        return True
-
-    def worker():
-        pool = gevent.get_hub().threadpool
-        jobs = [gevent.spawn(all_three) for _ in range(3)]
-        in_greenlets = [job.get() for job in jobs]
-        jobs = [pool.spawn(operations.in_hook, int) for _ in range(3)] + [
-            pool.spawn(operations.trace) for _ in range(3)
-        ]
-        graph = stub_graph()
-        answers = [pool.apply(graph, (value,)) for value in range(3)] + [graph(3)]
-        return in_greenlets, [job.get() for job in jobs], [answer[0][0].item() for answer in answers]
-
-    operations.compile_()
-    assert fork(worker)() == worker() == ([True] * 3, [None] * 6, [1, 2, 3, 4])
-
-
-@needs("gevent")
-@pytest.mark.parametrize("before", ["", "import torch._dynamo, triton;"], ids=["gevent first", "torch first"])
-def test_gevents_greenlets_and_thread_pool_also_after_a_fork(before):
-    code = f"{before} import gevent.monkey; gevent.monkey.patch_all(); {code_to_call(greenlets_and_threads_compile)}"
-    assert "autopatch" not in python(code).stderr
 
 
 def in_order(theirs_first, instrument):

@@ -11,6 +11,7 @@ from support import ROOT, TRITON_ENABLES_THE_GIL, run
 
 pytestmark = pytest.mark.slow
 
+OTHER_KINDS = ("sdist", "git", "editable")
 CHECK = """
 import sys, triton
 hook = sys.modules.get("_autopatch_hook")
@@ -51,8 +52,8 @@ def installer(tool, interpreter, action):
     return [sys.executable, "-m", "uv", "--no-cache", "pip", action, "--python", interpreter]
 
 
-@pytest.mark.parametrize("tool", ["pip", "uv"])
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git", "editable"])
+@pytest.mark.parametrize("tool", [pytest.param("pip", marks=pytest.mark.matrix), "uv"])
+@pytest.mark.parametrize("kind", ["wheel", *(pytest.param(kind, marks=pytest.mark.matrix) for kind in OTHER_KINDS)])
 def test_install_arms_the_hook_and_uninstall_leaves_nothing(sources, interpreter, tool, kind):
     flags = ["--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed" if tool == "pip" else "--quiet"]
     run(*installer(tool, interpreter, "install"), *flags, *sources[kind])

@@ -12,7 +12,11 @@ import torch
 from support import LONGEST_PROCESS, call, wait_until
 from torch_support import Backend, miss_together, per_context
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.matrix,
+    pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers"),
+]
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 

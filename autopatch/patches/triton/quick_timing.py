@@ -20,7 +20,7 @@ _FEWEST_ROUNDS = 15
 _MOST_ROUNDS = 50
 # Milliseconds of GPU time. Two are for each config in the grid, as stock's time is.
 _WARM_UP_PER_CONFIG = 1.0
-_FINAL_PER_CONFIG = 3.0
+_FINAL_PER_CONFIG = 5.0
 _STOCKS_WARM_UP = 25.0
 _STOCKS_TIMING = 100.0
 
@@ -30,7 +30,7 @@ class _Candidate(NamedTuple):
     quantiles: Any
     times: list[float]  # of its first launches
     result: list[float]  # the very list that Triton keeps as this config's timing
-    step: float  # one launch with its flush of the L2 cache
+    step: float  # one launch with its flushes of the L2 cache
 
 
 class QuickTiming:
@@ -105,11 +105,12 @@ class QuickTiming:
         """Each launch's times, and the total with the flushes."""
         first = self._event()
         events = []
-        self._driver.clear_cache(self._l2_cache)  # a head start for the CPU, or a short kernel would wait for it
         first.record()
         for index in list(range(len(launches))) * rounds:
             start = self._event()
             end = self._event()
+            # Twice, to keep the GPU busy until the launch arrives. Or a short kernel's time would be Python's.
+            self._driver.clear_cache(self._l2_cache)
             self._driver.clear_cache(self._l2_cache)
             start.record()
             launches[index]()
