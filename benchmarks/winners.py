@@ -1,10 +1,11 @@
 """Tuning a new key with warm binaries: how long it takes, and how good its winners are. Needs fla-core and Liger.
 
 One process tunes each kernel with autopatch uninstalled and installed, in turn. Each config's true time is the median
-of a long run in which all configs take turns.
+of a long run in which all configs take turns, in a shuffled order.
 """
 
 import os
+import random
 import time
 from statistics import mean, median
 
@@ -77,7 +78,8 @@ def true_times(tuner, args, kwargs):
     configs = [config for config, times in tuner.configs_timings.items() if times[0] < float("inf")]
     step = sum(tuner.configs_timings[config][0] + 0.1 for config in configs)
     flush, events = torch.empty(2**28, dtype=torch.int8, device="cuda"), {config: [] for config in configs}
-    for config in configs * min(300, max(25, int(800 / step))):
+    rounds, sample = min(300, max(25, int(800 / step))), random.Random(1).sample
+    for config in [config for _ in range(rounds) for config in sample(configs, len(configs))]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         options = config.all_kwargs()
         flush.zero_(), flush.zero_(), start.record()

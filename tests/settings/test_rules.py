@@ -281,10 +281,10 @@ def test_a_chain_of_patches_keeps_only_the_values_that_can_be_read(link):
     def step(left, has_left_its_block):
         values.add(value := Value())
         with dynamo.patch(repro_level=value):
+            assert has_left_its_block.wait(LONG)  # or all the blocks could be open at once, with their values in use
             if left:
                 start(step, left - 1, left_mine := threading.Event())
-            assert has_left_its_block.wait(LONG)
-            if not left:
+            else:
                 answers.put((dynamo.verbose, len(values)))
         left and left_mine.set()
 

@@ -9,11 +9,13 @@ Remove when: Triton's autotuner spends its time on the leaders.
 
 from __future__ import annotations
 
+import random
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _FIRST_LAUNCHES = 5  # timed, of each config
+_FLUSHES = 2  # keep the GPU busy until the launch arrives, or a short kernel's time would be Python's
 _MOST_LEADERS = 8
 _LEADERS_WITHIN = 1.25  # of the fastest launch so far
 _FEWEST_ROUNDS = 15
@@ -103,23 +105,26 @@ class QuickTiming:
 
     def _time(self, launches: list[Callable[[], None]], rounds: int) -> tuple[list[list[float]], float]:
         """Each launch's times, and the total with the flushes."""
+        # An event's place in the queue adds up to 1 µs, in a fixed cycle. So no launch may keep its place in a round.
+        sample = random.Random(0).sample
+        order = [index for _ in range(rounds) for index in sample(range(len(launches)), len(launches))]
         first = self._event()
         events = []
         first.record()
-        for index in list(range(len(launches))) * rounds:
+        for index in order:
             start = self._event()
             end = self._event()
-            # Twice, to keep the GPU busy until the launch arrives. Or a short kernel's time would be Python's.
-            self._driver.clear_cache(self._l2_cache)
-            self._driver.clear_cache(self._l2_cache)
+            for _ in range(_FLUSHES):
+                self._driver.clear_cache(self._l2_cache)
             start.record()
             launches[index]()
             end.record()
             events.append((start, end))
         self._device.synchronize()
-        times = [start.elapsed_time(end) for start, end in events]
-        total = max(first.elapsed_time(end), 0.001)
-        return [times[index :: len(launches)] for index in range(len(launches))], total
+        times: list[list[float]] = [[] for _ in launches]
+        for index, (start, end) in zip(order, events, strict=True):
+            times[index].append(start.elapsed_time(end))
+        return times, max(first.elapsed_time(end), 0.001)
 
     def _event(self) -> Any:
         return self._device.Event(enable_timing=True)
