@@ -53,7 +53,7 @@ class Variants:
 
     def __init__(self) -> None:
         self.labels: list[str] = []
-        self.owners: set[int] = set()  # ids of modules
+        self.owners: set[tuple[str, int]] = set()  # modules, by class too, since a freed one's id is used again
         self.guards: dict[str, tuple[str, int]] = {}  # by the text without its numbers: the latest text, and a count
 
 
@@ -135,7 +135,7 @@ def note_variant(function: str, label: str, owner: int, cause: str) -> None:
         if label and label not in known.labels and len(known.labels) < _MOST_OF_A_FUNCTION:
             known.labels.append(label)
         if owner and len(known.owners) < MOST_ENTRIES:
-            known.owners.add(owner)
+            known.owners.add((label, owner))
         kind = kind_of_guard(cause)
         if cause != "first call" and (kind in known.guards or len(known.guards) < _MOST_OF_A_FUNCTION):
             known.guards[kind] = cause, known.guards.get(kind, ("", 0))[1] + 1

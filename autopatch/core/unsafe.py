@@ -54,8 +54,8 @@ def add_properties(instance: Any, edits: Edits, **members: Any) -> None:
     edits.on_undo(lambda: setattr(instance, "__class__", stock))
 
 
-def watch_increments(on_increment: Callable[[], None]) -> Callable[[type, str], None]:
-    """For a class's counter that upstream raises with `+=`, in closures that exist already. The result arms one."""
+def watch_increments(on_increment: Callable[[], None]) -> Callable[[object, str], None]:
+    """For a counter that upstream raises with `+=`, in closures that exist already. The result arms one."""
 
     class Watched(int):
         def __add__(self, other: int) -> int:

@@ -197,7 +197,7 @@ PATCHES = (
     Patch(
         "fx-turns",
         "an FX trace does not disturb other threads",
-        f"Tracer.trace, _Patcher.patch_method, {FRAMES}, {HELPERS}",
+        f"Tracer.trace, _Patcher.patch_method, _disable_current_modes, {FRAMES}, {HELPERS}",
         on("fx.tracer:for_lock", SYMBOLIC_TRACE) + on("dynamo.frames:for_tracing_lock", CONVERT_FRAME),
     ),
     Patch(

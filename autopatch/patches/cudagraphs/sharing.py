@@ -158,7 +158,8 @@ def _count_calls_per_thread(trees: Any, edits: Edits) -> Callable[[], None]:
     """
     tracker = trees.GenerationTracker
     stock_generation = expect_function(trees.CUDAGraphTreeManager, "get_curr_generation")
-    stock_clear = expect_function(tracker, "clear").__func__
+    tracker_class = tracker if isinstance(tracker, type) else type(tracker)  # an instance from torch 2.15
+    stock_clear = expect_function(tracker, "clear")
 
     def count() -> None:
         if _thread.caller is not None:
@@ -171,14 +172,14 @@ def _count_calls_per_thread(trees: Any, edits: Edits) -> Callable[[], None]:
             return stock_generation()
         return (_thread.caller or _find_caller()).calls
 
-    def clear(cls: Any) -> None:
+    def clear() -> None:
         """A reset puts a plain 0 there, though graphs that are in use outlive it."""
         was_counting = type(tracker.generation) is not int
-        stock_clear(cls)
+        stock_clear()
         if was_counting:
             start_counting()
 
     edits.set(trees.CUDAGraphTreeManager, "get_curr_generation", staticmethod(generation))
-    edits.set(tracker, "clear", classmethod(clear))
+    edits.set(tracker_class, "clear", staticmethod(clear))
     edits.on_undo(lambda: setattr(tracker, "generation", int(tracker.generation)))
     return start_counting

@@ -54,7 +54,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
     caller = expect_function(convert_frame, "_compile", "code").__code__
     if not {"code", "recompile_reason"} <= {*caller.co_varnames, *caller.co_cellvars}:
         raise Declined("convert_frame._compile does not keep a recompile_reason")
-    init_skip = convert_frame.exc.SkipFrame.__init__
+    init_skip = expect_function(convert_frame.exc.SkipFrame, "__init__")
 
     @edits.replacing(convert_frame, "exceeds_recompile_limit")
     def exceeds_and_note(*args: Any, **kwargs: Any) -> Any:

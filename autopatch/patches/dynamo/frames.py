@@ -50,6 +50,16 @@ def for_report(convert_frame: Any, edits: Edits) -> None:
 
 
 def for_tracing_lock(convert_frame: Any, edits: Edits) -> None:
+    stock = expect_function(convert_frame, "_disable_current_modes")
+    count_modes = expect_function(convert_frame.torch._ops, "_len_torch_dispatch_stack_pre_dispatch")
+
+    @edits.replacing(convert_frame, "_disable_current_modes")
+    def disable_modes() -> Any:
+        """Dynamo pops the pre-dispatch modes, which are one stack for the process. Let an export finish with them."""
+        if count_modes():
+            tracing_lock.run(tracing_lock.COMPILE, lambda: None)
+        return stock()
+
     _wrap(convert_frame, edits)
 
 

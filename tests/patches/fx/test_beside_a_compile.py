@@ -79,6 +79,17 @@ def test_warm_calls_and_eager_modules_work_beside(activity):
     assert (len(backend.graphs), len(backend.runs), flags()) == (1, 2, (False, False, False))
 
 
+@pytest.mark.on_stock("")  # the two corrupt each other, with errors that differ between releases
+def test_a_compile_leaves_an_export_its_pre_dispatch_modes():
+    in_export_at, in_backend_at = Pause(), Pause()
+    exporter = Task(in_export, in_export_at)
+    with in_export_at:
+        compiler = Task(in_backend, in_backend_at).until_blocked()
+    with in_backend_at:
+        assert exporter.result().module()(X) == 2
+    assert compiler.result() == 2
+
+
 @pytest.mark.harmless
 def test_the_working_thread_still_sees_its_own_flags():
     seen = []
