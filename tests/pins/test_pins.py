@@ -3,7 +3,7 @@
 import pytest
 import torch
 import triton
-from support import call, messages, python, restart
+from support import NOTHING_REPORTED, call, messages, python, restart
 from torch_support import Timer, fake_gpu, tuned
 
 import autopatch
@@ -75,6 +75,7 @@ def test_the_kernels_own_pruning_outranks_a_pin(use_pins, caplog):
     assert ["pruning rules it out" in message for message in messages(caplog)] == [True]
 
 
+@pytest.mark.on_stock(NOTHING_REPORTED)
 def test_a_key_that_the_kernel_lacks_is_reported(use_pins, caplog):
     use_pins(f'kernel = "{KERNEL}"; config = {{ B = 64 }}; key = {{ N = 1 }}')
     assert tuned().run(None, 1) == 32
@@ -108,6 +109,7 @@ def test_a_first_launch_leaves_its_arguments_as_a_stock_tuning_would(way, n, tmp
 
 
 @pytest.mark.parametrize("overridden", ["prune_configs", "_bench"])
+@pytest.mark.on_stock("ZeroDivisionError")
 def test_a_pin_holds_for_a_subclass_that_prunes_or_times_by_itself(overridden):
     own = {"prune_configs": lambda self, kwargs: self.configs, "_bench": lambda *args, **kwargs: 1 / 0}
     kernel = tuned()

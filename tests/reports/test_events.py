@@ -11,7 +11,7 @@ import weakref
 
 import pytest
 import torch
-from support import messages, on_thread, python, restart
+from support import NOTHING_REPORTED, messages, on_thread, python, restart
 from torch_support import Backend, miss_together, new_function, tuned
 
 import autopatch
@@ -53,6 +53,7 @@ def test_a_thread_that_waits_for_anothers_compile_has_an_event_too():
     ]
 
 
+@pytest.mark.on_stock(NOTHING_REPORTED)
 def test_the_latest_and_the_slowest_are_kept():
     tuned(lambda x, n, B: time.sleep(0.02)).run(None, 0)
     kernel = tuned()
@@ -89,6 +90,7 @@ def no_compiler():
     ],
     ids=["raised", "suppressed", "fullgraph", "a break in a loop"],
 )
+@pytest.mark.on_stock(NOTHING_REPORTED)
 def test_what_does_not_run_compiled_is_named_with_its_reason(function, options, suppress, expected):
     torch._dynamo.config.suppress_errors = suppress
     for _ in range(2):
@@ -135,6 +137,7 @@ class Encoder(torch.nn.Module):
         (lambda: decorated(looping), "looping"),
     ],
 )
+@pytest.mark.on_stock(NOTHING_REPORTED)
 def test_a_wrapper_gets_the_name_that_its_user_knows_and_nothing_is_kept_alive(make, label):
     thing, x = make(), torch.ones(2)
     torch.compile(thing, backend="eager")(x)
@@ -159,6 +162,7 @@ def test_the_lines_are_printed_where_logging_is_not_set_up():
     assert child.stderr.count("autopatch: tuning of torch_support.block_size took") == 1
 
 
+@pytest.mark.on_stock(NOTHING_REPORTED)
 def test_a_variable_that_came_too_late_is_named_once(caplog):
     os.environ["AUTOPATCH_RECOMPILE_LIMIT"] = "64"
     function = torch.compile(new_function(), backend="eager", dynamic=False)

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import call, fork, messages, on_thread, python, restart
+from support import NOTHING_REPORTED, call, fork, messages, on_thread, python, restart
 from torch._dynamo import config
 from torch_support import Backend, new_function, per_context, tuned
 
@@ -94,6 +94,7 @@ def test_explain_a_forced_value_and_an_unknown_name():
         autopatch.explain("dynamo.recompile_limt")
 
 
+@pytest.mark.on_stock("KeyError: 'dynamo.recompile_limit'")
 def test_the_report_holds_it_all_as_json(tmp_path):
     restart(AUTOPATCH_RECOMPILE_LIMIT=2, AUTOPATCH_STORE=f"file://{tmp_path}/store")
     config.verbose = True
@@ -122,12 +123,14 @@ def test_a_quiet_process_reports_no_setting():
 
 
 @per_context
+@pytest.mark.on_stock(NOTHING_REPORTED)
 def test_the_report_shows_other_threads_assignments():
     on_thread(assign, 33, name="loader")
     (setting,) = autopatch.report()["settings"]
     assert (setting["value"], setting["rule"], setting["origin"].split()[-1]) == (33, "other thread", "loader")
 
 
+@pytest.mark.on_stock(NOTHING_REPORTED)
 def test_the_report_is_bounded_and_keeps_nothing_alive():
     assign(1)
     x, function = torch.ones(7), torch.compile(new_function(), backend="eager", dynamic=False)

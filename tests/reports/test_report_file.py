@@ -36,6 +36,7 @@ def owners(folder):
     return {file.name: json.loads(file.read_text())["pid"] for file in folder.iterdir()}
 
 
+@pytest.mark.on_stock("the awaited state never came")
 def test_a_killed_process_leaves_its_compiles_hits_and_tunings(path):
     def work():
         restart(AUTOPATCH_REPORT=path, AUTOPATCH_RECOMPILE_LIMIT=1)
@@ -52,6 +53,7 @@ def test_a_killed_process_leaves_its_compiles_hits_and_tunings(path):
     assert [winner["config"].partition(",")[0] for winner in report["winners"]] == ["B=32"]
 
 
+@pytest.mark.on_stock("the awaited state never came")
 def test_it_is_replaced_once_an_interval_with_no_handler_or_visible_thread(path, monkeypatch):
     def state():
         return threading.enumerate(), [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)]
@@ -83,6 +85,7 @@ def test_warm_calls_are_the_same_with_it(path):
     assert fork(calls)() == calls(AUTOPATCH_REPORT=path)
 
 
+@pytest.mark.on_stock("KeyError: 'report.json'")
 def test_processes_that_clash_add_their_pid_and_a_later_job_takes_the_name_back(path):
     restart(AUTOPATCH_REPORT=path)
     pids = [finish() for finish in [fork(tune_and_end, 20) for _ in range(6)]] + [fork(tune_and_end)()]
@@ -100,6 +103,7 @@ def test_a_live_process_of_another_job_keeps_its_file(path):
     assert owners(path.parent) == {"report.json": os.getpid(), f"report.{other}.json": other}
 
 
+@pytest.mark.on_stock("the awaited state never came")
 def test_the_file_follows_a_rank_that_comes_late_and_outlasts_its_group(tmp_path, monkeypatch):
     restart(AUTOPATCH_REPORT=tmp_path / "{rank}.json")
     tuned().run(None, 1)
@@ -112,6 +116,7 @@ def test_the_file_follows_a_rank_that_comes_late_and_outlasts_its_group(tmp_path
     assert (list(owners(tmp_path)), tunings(tmp_path / "3.json")) == (["3.json"], 3)
 
 
+@pytest.mark.on_stock("the awaited state never came")
 def test_a_full_disk_gives_one_warning_and_keeps_the_last_report(path, caplog):
     def full(*args):
         tries.append(args)

@@ -4,7 +4,7 @@ import multiprocessing
 
 import pytest
 import torch
-from support import messages, on_thread, python, restart
+from support import NOTHING_REPORTED, messages, on_thread, python, restart
 from torch._dynamo import config as dynamo
 from torch._inductor import config as inductor
 from torch_support import Backend, new_function, tuned
@@ -95,6 +95,7 @@ def test_an_unknown_key_is_logged_at_import_and_raised_at_compile():
         ("inductor.triton.cudagraph=1", "Did you mean inductor.triton.cudagraphs"),
     ],
 )
+@pytest.mark.on_stock(NOTHING_REPORTED)
 def test_a_bad_item_is_raised_at_compile_and_at_tuning(config, complaint, caplog):
     restart(AUTOPATCH_CONFIG=config)
     assert complaint in messages(caplog)[0]

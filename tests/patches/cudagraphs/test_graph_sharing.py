@@ -87,6 +87,7 @@ def test_a_warm_call_does_not_wait_for_another_graphs_slow_call(is_cold):
     assert call.result()[0][0] == 2
 
 
+@pytest.mark.on_stock("the pause was never reached")
 def test_ctrl_c_during_a_shared_warm_up_leaves_the_graph_usable():
     def model(inputs):
         if inputs[0][0] == 1:

@@ -95,6 +95,7 @@ def test_one_compile_and_its_pool_tasks_see_one_set_of_values():
 
 
 @per_context
+@pytest.mark.on_stock("the pause was never reached")
 def test_inductor_called_directly_sees_one_set_of_values():
     def look(graph):
         seen.extend([limit(), pause(), limit()])

@@ -21,6 +21,7 @@ def burst(*calls):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.on_stock("FailOnRecompileLimitHit")
 def test_one_compile_and_every_waiter_runs_it(fullgraph):
     backend = Backend()
     function = torch.compile(new_function(), backend=backend, fullgraph=fullgraph)

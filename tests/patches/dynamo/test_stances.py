@@ -47,6 +47,7 @@ def test_blocks_that_overlap_leave_nothing_behind(stop):
     assert (compiles(), type(torch._dynamo.eval_frame._stance).__name__) == (True, "DynamoStance")
 
 
+@pytest.mark.on_stock("invalid torch.compile stance")
 def test_a_call_survives_a_block_that_ends_while_it_reads_the_stance():
     def stop_after_the_first_comparison(frame, event, _):
         if frame.f_code.co_name == "_callback_from_stance" and "torch" in frame.f_code.co_filename:

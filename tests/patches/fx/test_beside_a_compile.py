@@ -66,6 +66,7 @@ def flags():
 @pytest.mark.parametrize(
     "activity", [in_symbolic_trace, in_make_fx, in_aot_trace, in_backend, in_lazy_backward_compile, in_export]
 )
+@pytest.mark.on_stock("not installed as a submodule")
 def test_warm_calls_and_eager_modules_work_beside(activity):
     linear, backend, pause = torch.nn.Linear(1, 1), Backend(), Pause()
     warm = torch.compile(linear, backend=backend)
@@ -123,6 +124,7 @@ def test_overlapping_traces_leave_nothing_patched(second):
     assert (late.result()(X), torch.nn.Module.__call__) == (2, stock)
 
 
+@pytest.mark.on_stock("not installed as a submodule")
 def test_a_cold_compile_beside_a_trace():
     stock, pause = torch.nn.Module.__call__, Pause()
     trace = Task(in_symbolic_trace, pause)
@@ -131,6 +133,7 @@ def test_a_cold_compile_beside_a_trace():
     assert (cold.result(), trace.result()(X), torch.nn.Module.__call__) == (1, 2, stock)
 
 
+@pytest.mark.on_stock("symbolically trace a dynamo-optimized")
 def test_a_trace_that_compiles_against_a_compile_that_traces():
     pause = Pause()
     trace = Task(make_fx(lambda x: torch.cond(pause(x).sum() > 0, torch.sin, torch.cos, (x,))), X)
@@ -223,6 +226,7 @@ def test_threads_that_first_call_a_graph_together_generate_its_code_in_turn():
 
 
 @pytest.mark.skipif(not (2, 12) <= TORCH <= (2, 14), reason="upstream is right here")
+@pytest.mark.on_stock("found no compiled frames")
 def test_warm_fullgraph_calls_do_not_spoil_each_others_frame_count():
     def call_stopping_at(source, occurrence):
         lines, first = inspect.getsourcelines(torch._dynamo.eval_frame._TorchDynamoContext.__call__)
@@ -257,6 +261,7 @@ STATES = {
 
 @pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.on_stock("matmul precision")
 def test_a_compile_keeps_what_another_thread_set_meanwhile(state, fails):
     (write, read, before, during), pause = STATES[state], Pause()
     write(before)

@@ -71,6 +71,7 @@ def test_ranks_agree_whatever_their_caches_hold(run, tmp_path, kind, leaders_cac
     assert run(FAST, kind, "fast", **store) == (slow, 0)
 
 
+@pytest.mark.on_stock("FileNotFoundError")
 def test_a_rank_that_is_overtaken_launches_only_the_winner(run, tmp_path):
     """Nor may another of its threads launch the local winner meanwhile."""
     restart(AUTOPATCH_STORE=(store := f"file://{tmp_path}/store"))
@@ -120,6 +121,7 @@ def test_a_pin_for_what_has_changed_is_unmatched(run, pins, tmp_path, caplog, re
 
 
 @pytest.mark.parametrize("block", ["R0_BLOCK = 16", "R0_BLOCK = 1048576", 'R0_BLOCK = "8"', "R1_BLOCK = 8"])
+@pytest.mark.on_stock("FileNotFoundError")
 def test_a_pin_that_does_not_fit_is_not_applied(run, pins, tmp_path, caplog, block):
     run(SLOW, {}, AUTOPATCH_RECORD=pins)
     pins.write_text(re.sub(r"R0_BLOCK = \d+", block, pins.read_text()))

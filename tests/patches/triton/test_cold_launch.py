@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 import triton
-from support import HELPERS, LONG, Pause, Task, fork, messages, on_thread, restart, together
+from support import HELPERS, LONG, TUNER_RACE, Pause, Task, fork, messages, on_thread, restart, together
 from torch_support import Backend, Timer, block_size, new_function, tuned
 
 import autopatch
@@ -25,6 +25,7 @@ def disable(request):
 
 @pytest.mark.parametrize("wait", [60, 0])
 @pytest.mark.parametrize("restore", [[], ["x"]])
+@pytest.mark.on_stock(TUNER_RACE)
 def test_overlapping_tunings_keep_their_own_data(disable, wait, restore):
     restart(AUTOPATCH_AUTOTUNE_WAIT=wait, AUTOPATCH_DISABLE=disable)
     pause = Pause()
@@ -38,6 +39,7 @@ def test_overlapping_tunings_keep_their_own_data(disable, wait, restore):
 
 
 @pytest.mark.parametrize("entry", ["warm key", "warmup"])
+@pytest.mark.on_stock(TUNER_RACE)
 def test_other_calls_do_not_clear_a_tunings_arguments(disable, entry):
     restart(AUTOPATCH_DISABLE=disable, AUTOPATCH_AUTOTUNE_WAIT=0)
     pause = Pause()
@@ -61,6 +63,7 @@ def test_a_key_is_tuned_once_and_tunings_do_not_overlap(disable):
     assert ([task.result() for task in tasks], len(kernel.timed)) == ([32] * 4, 3)
 
 
+@pytest.mark.on_stock(TUNER_RACE)
 def test_tunings_that_interleave_restore_their_own_data():
     def body(x, n, B):
         inside[n].set()
@@ -220,6 +223,7 @@ def wrap_run(calls):
 
 
 @pytest.mark.parametrize("theirs_first", [True, False])
+@pytest.mark.on_stock(TUNER_RACE)
 def test_another_librarys_wrapper_sees_every_launch(theirs_first):
     calls = []
     autopatch.uninstall()

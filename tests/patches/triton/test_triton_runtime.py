@@ -29,6 +29,7 @@ def allocate():
 
 
 @per_context_allocator
+@pytest.mark.on_stock("no allocator was set")
 def test_the_main_threads_allocator_reaches_every_context():
     pool = ThreadPoolExecutor(1)
     with pytest.raises(RuntimeError, match="no allocator was set"):
@@ -40,6 +41,7 @@ def test_the_main_threads_allocator_reaches_every_context():
 
 
 @per_context_allocator
+@pytest.mark.on_stock("no allocator was set")
 def test_a_workers_allocator_reaches_only_what_it_starts():
     use("main")
     pool = ThreadPoolExecutor(1)
@@ -48,6 +50,7 @@ def test_a_workers_allocator_reaches_only_what_it_starts():
 
 
 @per_context_allocator
+@pytest.mark.on_stock("no allocator was set")
 def test_save_set_and_restore_does_not_hide_a_later_allocator():
     def borrow():
         saved = _allocation._allocator.get()
@@ -64,6 +67,7 @@ def test_save_set_and_restore_does_not_hide_a_later_allocator():
 
 
 @per_context_allocator
+@pytest.mark.on_stock("no allocator was set")
 def test_an_allocator_may_call_the_one_that_it_replaced():
     use("inner")
     inner = _allocation._allocator.get()
@@ -83,6 +87,7 @@ def test_a_worker_that_sets_one_allocator_again_and_again_keeps_it():
 
 
 @per_context_allocator
+@pytest.mark.on_stock("no allocator was set")
 def test_inductors_allocator_holds_in_its_context_until_that_context_sets_another():
     def set_as_inductor():
         torch._inductor.runtime.triton_heuristics.triton.set_allocator(lambda *request: "inductor")
@@ -169,6 +174,7 @@ def inject(owner, name, code, times, ending):
 
 
 @pytest.mark.parametrize("code", [errno.EBUSY, errno.ESTALE, errno.ENOTEMPTY])
+@pytest.mark.on_stock("OSError")
 def test_a_failed_clean_up_does_not_fail_a_write(code, tmp_path):
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
     events, failed = fake_gpu(), inject(os, "rmdir", code, 1000, "")

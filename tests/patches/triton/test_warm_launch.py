@@ -127,6 +127,7 @@ def test_a_warm_launch_calls_only_the_kernel():
     assert [name for name in called if not name.startswith("<")] == ["run", "run", "block_size"]
 
 
+@pytest.mark.on_stock("serialized")
 def test_a_subclass_that_fills_the_cache_itself_as_fla_does():
     class Prefilled(triton.runtime.Autotuner):
         def run(self, *args, **kwargs):
