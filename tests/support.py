@@ -20,13 +20,13 @@ from pathlib import Path
 import autopatch
 
 ROOT = Path(__file__).resolve().parents[1]
-# For `on_stock` marks.
-NOTHING_REPORTED = "list index out of range|not enough values to unpack"  # the test reads an entry that is not there
-TUNER_RACE = "'NoneType' object is not a mapping|KeyError: 'x'"
-
 LONG = 30  # for what must happen; a passing test never waits this out
 LONGEST_PROCESS = 900
 TRITON_ENABLES_THE_GIL = "ignore:The global interpreter lock:RuntimeWarning"  # a -W filter for free-threaded Python
+
+# For `on_stock` marks.
+NOTHING_REPORTED = "list index out of range|not enough values to unpack"  # the test reads an entry that is not there
+TUNER_RACE = "'NoneType' object is not a mapping|KeyError: 'x'"
 
 
 def release(package):
