@@ -1,5 +1,6 @@
 """Warm compiled calls, and eight threads that bring a real model the same three new lengths."""
 
+import shutil
 import tempfile
 import threading
 import time
@@ -35,7 +36,7 @@ def warm_calls(contender):
     serve({name: lambda f=function: (f(x), nullcontext(lambda: f(x)))[1] for name, function in functions.items()})
 
 
-def answer_new_lengths(contender, backend, threads):
+def answer_new_lengths(contender, backend, threads, lengths=(5, 7, 9)):
     import torch
     from transformers import AutoModel
 
@@ -43,7 +44,7 @@ def answer_new_lengths(contender, backend, threads):
     embed = torch.compile(lambda ids: model(ids).last_hidden_state, backend=backend, dynamic=False)
     embed(torch.ones(1, 4, dtype=torch.long))  # torch's one-time set-up is not what is measured
     start = time.perf_counter()
-    from_threads(threads, lambda: [embed(torch.ones(1, length, dtype=torch.long)) for length in (5, 7, 9)])
+    from_threads(threads, lambda: [embed(torch.ones(1, length, dtype=torch.long)) for length in lengths])
     return time.perf_counter() - start, torch._dynamo.utils.counters["stats"]["unique_graphs"] - 1
 
 
@@ -52,18 +53,29 @@ def warm():
     show_all(results, {"warm x + 1": 1.02} | {name: 1.05 for name in results if "dynamic" in name})
 
 
+def crowd(backend, seeded):
+    """Each process begins with a cache that has the warm-up's graph alone."""
+
+    def measure(contender, threads):
+        with tempfile.TemporaryDirectory() as kept:
+            shutil.copytree(seeded, f"{kept}/cache")
+            result = call(answer_new_lengths, contender, backend, threads, TORCHINDUCTOR_CACHE_DIR=seeded, **QUIET)
+            shutil.rmtree(seeded)
+            shutil.move(f"{kept}/cache", seeded)  # cached graphs know their folder's path
+            return result
+
+    call(answer_new_lengths, STOCK, backend, 1, (), TORCHINDUCTOR_CACHE_DIR=seeded, **QUIET)
+    rounds = [(measure(STOCK, 1), measure(OURS, 8), measure(STOCK, 8)) for _ in range(3)]
+    for column, contender, target in ((1, OURS, 1.3), (2, STOCK, None)):
+        ratios = sorted(row[column][0] / row[0][0] for row in rounds)
+        note = f"{ratios[0]:.2f} to {ratios[-1]:.2f}; graphs {[row[column][1] for row in rounds]}"
+        show(f"MiniLM on {backend}, 8 threads to stock's 1: {contender}", median(ratios), target, note)
+
+
 def crowded():
-    for backend in ("aot_eager", "inductor"):
-
-        def measure(contender, threads, backend=backend):
-            with tempfile.TemporaryDirectory() as cache:
-                return call(answer_new_lengths, contender, backend, threads, TORCHINDUCTOR_CACHE_DIR=cache, **QUIET)
-
-        rounds = [(measure(STOCK, 1), measure(OURS, 8), measure(STOCK, 8)) for _ in range(3)]
-        (alone, _), ours, stock = map(median, zip(*rounds, strict=True))
-        for contender, target, (seconds, graphs) in ((OURS, 1.3, ours), (STOCK, None, stock)):
-            note = f"{graphs} graphs; {seconds:.1f} against {alone:.1f} s"
-            show(f"MiniLM on {backend}, 8 threads to stock's 1: {contender}", seconds / alone, target, note)
+    for backend in ("inductor", "aot_eager"):
+        with tempfile.TemporaryDirectory() as seeded:
+            crowd(backend, seeded)
 
 
 def main():

@@ -1,1 +1,1 @@
-"""What every floor needs: options, messages, locks, ranks, patching and upstream versions."""
+"""What every other folder needs: options, messages, locks, ranks, patching and upstream versions."""

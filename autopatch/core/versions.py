@@ -76,7 +76,7 @@ def is_too_old(library: str) -> bool:
 def allocator_keys(torch_version: str) -> set[str] | None:
     """None for a release that we have not read."""
     asked = release(torch_version)
-    (_, first, last) = TESTED["torch"]
+    _, first, last = TESTED["torch"]
     if not release(first) <= asked <= release(last) or re.search(r"dev|a\d", torch_version):
         return None
     return {key for since, keys in ALLOCATOR_KEYS.items() if release(since) <= asked for key in keys.split()}

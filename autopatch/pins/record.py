@@ -62,7 +62,8 @@ def add(path: str, pin: Pin) -> Pin:
     """Returns the pin that the file has now. An earlier one stays, so that the file does not change with noise."""
     path = os.path.realpath(path)
     with _locked(path):
-        if not (seen := _seen[path]).catch_up(path):
+        seen = _seen[path]
+        if not seen.catch_up(path):
             seen = _seen[path] = _Seen()
             if pins := _recorded(path):
                 with open(path, "rb") as file:
@@ -109,7 +110,8 @@ def _replace(path: str, pins: list[Pin]) -> None:
 @atexit.register
 def _sort() -> None:
     while _unsorted:
-        with suppress(OSError, AutopatchError), _locked(path := _unsorted.pop()):  # unsorted, it is as good
+        path = _unsorted.pop()
+        with suppress(OSError, AutopatchError), _locked(path):  # unsorted, it is as good
             if pins := _recorded(path):
                 _replace(path, pins)
 

@@ -42,7 +42,7 @@ class ReportFile:
 
     def _replace(self, wanted: str, text: str, report: Report, *, is_idle: bool) -> None:
         folder = os.path.dirname(wanted)
-        (stem, ending) = os.path.splitext(wanted)
+        stem, ending = os.path.splitext(wanted)
         os.makedirs(folder, exist_ok=True)
         draft = os.path.join(folder, f".autopatch-{report['host']}-{report['pid']}")
         try:
@@ -93,7 +93,8 @@ def _locked(folder: str) -> Iterator[None]:
         with suppress(ImportError, OSError):
             import fcntl
 
-            steps.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+            handle = os.open(folder, os.O_RDONLY)
+            steps.callback(os.close, handle)
             deadline = time.monotonic() + 1  # someone else may lock it for good
             while time.monotonic() < deadline:
                 with suppress(BlockingIOError):

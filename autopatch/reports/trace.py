@@ -18,10 +18,11 @@ def write(destination: str, paths: list[str]) -> None:
     _refuse_to_replace_a_report(destination)
     reports = [read(path) for path in paths]
     starts = [event["start"] - event["waited"] for report in reports for event in report.get("events", ())]
+    job_start = min(starts, default=0)
     slices = [
         piece
         for number, report in enumerate(reports, 1)  # not the pid, which two hosts can share
-        for piece in _slices(number, report, min(starts, default=0))
+        for piece in _slices(number, report, job_start)
     ]
     try:
         with open(destination, "w", encoding="utf-8") as file:

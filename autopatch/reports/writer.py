@@ -24,7 +24,8 @@ class _Writer:
     """One process's."""
 
     def __init__(self) -> None:
-        self.is_stale = self.has_ended = False
+        self.is_stale = False
+        self.has_ended = False
         self.rank: int | None = None
         self.file: files.ReportFile | None = None
         self.writing = Lock()
@@ -61,7 +62,9 @@ class _Writer:
 
     def _write(self, destination: str, *, is_last: bool) -> None:
         report = process.build(_patch_statuses())
-        self.rank = report["rank"] = self.rank if report["rank"] is None else report["rank"]  # it outlasts its group
+        if report["rank"] is None:
+            report["rank"] = self.rank  # it outlasts its process group
+        self.rank = report["rank"]
         is_idle = not (report["functions"] or report["kernels"] or report["events"] or report["not_compiled"])
         if is_idle and (os.environ.get(_OWNER) != str(os.getpid()) or multiprocessing.parent_process() is not None):
             return

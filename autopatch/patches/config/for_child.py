@@ -58,7 +58,8 @@ def _for_child() -> dict[tuple[str, str], tuple[Any, ...]]:
         entry = module._config[key]
         note = notes.get((name, key), Note(None, None, None, False))
         default = entry.default if entry.env_value_default is unset else entry.env_value_default
-        value, origin = _assigned(override := entry.user_override, latest)
+        override = entry.user_override
+        value, origin = _assigned(override, latest)
         if origin and type(value) in SCALARS and (value != default or note.origin):
             baseline = note.baseline or baseline_of(module, key)
             note = Note(f"{origin} in process {os.getpid()}", value, baseline, False)

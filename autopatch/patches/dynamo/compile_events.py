@@ -22,15 +22,8 @@ from autopatch.core.stack import outside_caller
 from autopatch.patches.config import assignments
 
 _MISSED_AT = "when this thread missed dynamo's cache"
-_WRAPPED = (
-    "fn",
-    "func",
-    "function",
-    "f",
-    "forward",
-    "module",
-    "model",
-)  # usual names in a decorator's closure
+# Usual names in a decorator's closure.
+_WRAPPED = ("fn", "func", "function", "f", "forward", "module", "model")
 _NOTHING_TO_COMPILE = re.compile("no content in function call|No ops traced|No graph captured", re.IGNORECASE)
 _SKIPPED_EARLY = re.compile("tracing is disabled|dispatch mode")
 
@@ -58,7 +51,8 @@ def apply(convert_frame: Any, edits: Edits) -> None:
 
     @edits.replacing(convert_frame, "exceeds_recompile_limit")
     def exceeds_and_note(*args: Any, **kwargs: Any) -> Any:
-        exceeded, limit = verdict = exceeds(*args, **kwargs)
+        verdict = exceeds(*args, **kwargs)
+        exceeded, limit = verdict
         variables = getattr(outside_caller(), "f_locals", {})  # `_compile` does not pass the failed guard
         if "code" in variables:
             _note_cause(events.function_name(variables["code"]), variables.get("recompile_reason"), exceeded, limit)

@@ -60,7 +60,8 @@ class OneShotEntries:
         parts = []
         for entry in self._native._debug_get_cache_entry_list(code):
             if entry.code is not None:
-                parts += [entry.code, guards := entry.guard_manager, guards.root, guards.diff_guard_root]
+                guards = entry.guard_manager
+                parts += [entry.code, guards, guards.root, guards.diff_guard_root]
                 self._invalidate(guards, self._class())
             entry.guard_manager._autopatch_uncounted = True
         return parts

@@ -170,7 +170,9 @@ def _get_error_on_graph_break() -> bool:
 
 def _set_error_on_graph_break(value: bool) -> None:
     global _error_on_graph_break
-    if (shared := _autopatch_strictness(before := _error_on_graph_break, value)) != before:
+    before = _error_on_graph_break
+    shared = _autopatch_strictness(before, value)
+    if shared != before:  # a worker writes nothing, so it cannot undo the main thread's change
         _error_on_graph_break = shared
 
 

@@ -71,7 +71,8 @@ def autotune_to_one_config(step: Callable[..., Any], tuner: Any, /, *args: Any, 
         return own()
 
     def own() -> Items:
-        built[config := values_of(trial.launchers[0].config)] = trial.launchers[0]
+        config = values_of(trial.launchers[0].config)
+        built[config] = trial.launchers[0]
         return config
 
     def first() -> Items:
@@ -79,7 +80,9 @@ def autotune_to_one_config(step: Callable[..., Any], tuner: Any, /, *args: Any, 
 
     winner = choices.decided(choices.about_kernel(tuner), fits, tune, first, bakes=False)
     trial.reset_to_zero_args(*args, **kwargs)  # as a timing ends. A first launch must not depend on who timed
-    built[winner].config.found_by_coordesc = built[winner].config.found_by_combo_autotune = True
+    # Or `run` would go on to refine it.
+    built[winner].config.found_by_coordesc = True
+    built[winner].config.found_by_combo_autotune = True
     _keep(trial, built[winner])
     if not scope_value(IS_CANDIDATE):
         _decided[tuner] = built[winner]

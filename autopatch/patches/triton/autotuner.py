@@ -150,7 +150,8 @@ def _wrap_run(autotuner: Any, edits: Edits) -> Any:
         own["best_config"] = ref(config)
         shared["best_config"] = config
         state.latest = own
-        own["nargs"] = shared["nargs"] = args
+        own["nargs"] = args
+        shared["nargs"] = args
         try:
             if config.pre_hook is not None:
                 config.pre_hook({**self.nargs, **kwargs, **config.all_kwargs()})
@@ -161,7 +162,8 @@ def _wrap_run(autotuner: Any, edits: Edits) -> Any:
                 return self.fn.run(*args, **kwargs, **known[1])
             return self.fn.run(*args, **kwargs, **config.all_kwargs())
         finally:
-            own["nargs"] = shared["nargs"] = None
+            own["nargs"] = None
+            shared["nargs"] = None
             if state.latest is not own:
                 state.note_race(own)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from autopatch.core import cpus, options, ranks
@@ -17,7 +18,7 @@ def in_process() -> int:
 def for_grid(size: int) -> int:
     """Where ranks share CPUs, more threads would only compile what the next rank is compiling."""
     if cpus.for_this_rank() < cpus.usable():
-        size = -(-size // _ranks_sharing_cache())
+        size = math.ceil(size / _ranks_sharing_cache())
     return max(1, min(in_process(), size))
 
 

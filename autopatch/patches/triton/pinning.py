@@ -22,7 +22,8 @@ def pin(kernel: Any, config: dict[str, Any], where: str) -> None:
         live = [state.tuner() for state in list(by_tuner_id.values())]
         affected = [tuner for tuner in live if tuner is not None and fnmatchcase(describe.name(tuner), kernel)]
     else:
-        affected = [tuner := _find_tuner(kernel)]
+        tuner = _find_tuner(kernel)
+        affected = [tuner]
         new = Pin(describe.name(tuner), values, where=where)
         in_force.require_in_grid(new, new.kernel, describe.values(tuner.configs))
         in_force.by_function[tuner.base_fn] = new
