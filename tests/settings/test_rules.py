@@ -285,6 +285,7 @@ def test_a_chain_of_patches_keeps_only_the_values_that_can_be_read(link):
             if left:
                 start(step, left - 1, left_mine := threading.Event())
             else:
+                gc.collect()  # torch makes a class for each patch, and that cycle holds its values
                 answers.put((dynamo.verbose, len(values)))
         left and left_mine.set()
 
@@ -294,7 +295,7 @@ def test_a_chain_of_patches_keeps_only_the_values_that_can_be_read(link):
     with dynamo.patch(verbose=True):
         start(step, 300, first)
         verbose, alive = answers.get(timeout=LONG)
-    assert (verbose, alive < 100) == (True, True)
+    assert (verbose, alive < 20) == (True, True)
 
 
 def test_a_default_container_is_one_object():
