@@ -2,7 +2,7 @@ import sys
 from importlib import import_module
 
 GROUPS = {
-    "cpu": ["start_up", "threads", "assignments", "compiles", "tuning", "jobs"],
+    "cpu": ["start_up", "threads", "assignments", "compiles", "tuning", "jobs", "overheads"],
     "gpu": ["launches", "warm_model", "graph_serving", "cold_start", "winners", "fla_first_call", "replay"],
 }
 

@@ -130,12 +130,11 @@ class Setting:
 
     def _assign_privately(self, view: View, own: Override | None, value: Any, origin: Any) -> None:
         new = Override(value, "assigned", origin)
-        before = self._read(view)
         has_override = own is not None and own.kind == "assigned" and own.until is _NOTHING
-        covered = own.covered if own is not None and has_override else before
+        covered = own.covered if own is not None and has_override else self._read(view)
         if not self.same(value, covered):
             new.covered = covered
-        elif not self.same(value, before):  # the restore of a save, change and restore
+        elif not self.same(value, self._read(view)):  # the restore of a save, change and restore
             without = View(_with(view.own, self, None), view.inherited, view.frozen, view.task)
             if self.same(value, self._read(without)):
                 self._set_own(view, None)
