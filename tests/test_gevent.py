@@ -5,12 +5,21 @@ import time
 
 import operations
 import pytest
-from support import code_to_call, fork, python
+from support import code_to_call, fork, python, release
 from test_neighbours import all_works, limit, needs
 from torch._dynamo import config
 from torch_support import stub_graph
 
 pytestmark = pytest.mark.slow
+each_order = pytest.mark.parametrize(
+    "before", ["", "import torch._dynamo, triton;"], ids=["gevent first", "torch first"]
+)
+
+
+def patch_and_call(before, function):
+    code = f"{before} import gevent.monkey; gevent.monkey.patch_all(); {code_to_call(function)}"
+    # Stock torch 2.8 starts its compile workers as inductor is imported, and blocks every greenlet to read from them.
+    return python(code, TORCHINDUCTOR_COMPILE_THREADS=1 if release("torch") < (2, 9) else None)
 
 
 def under_gevent():
@@ -22,9 +31,9 @@ def under_gevent():
 
 
 @needs("gevent")
-@pytest.mark.parametrize("before", ["", "import torch._dynamo, triton;"], ids=["gevent first", "torch first"])
+@each_order
 def test_gevent(before):
-    python(f"{before} import gevent.monkey; gevent.monkey.patch_all(); {code_to_call(under_gevent)}")
+    patch_and_call(before, under_gevent)
 
 
 def greenlets_and_threads_compile():
@@ -51,7 +60,6 @@ def greenlets_and_threads_compile():
 
 
 @needs("gevent")
-@pytest.mark.parametrize("before", ["", "import torch._dynamo, triton;"], ids=["gevent first", "torch first"])
+@each_order
 def test_gevents_greenlets_and_thread_pool_also_after_a_fork(before):
-    code = f"{before} import gevent.monkey; gevent.monkey.patch_all(); {code_to_call(greenlets_and_threads_compile)}"
-    assert "autopatch" not in python(code).stderr
+    assert "autopatch" not in patch_and_call(before, greenlets_and_threads_compile).stderr

@@ -4,7 +4,7 @@ import operations
 import pytest
 import torch
 from support import HELPERS, messages, restart
-from torch_support import new_function, stub_graph
+from torch_support import TORCH, new_function, stub_graph
 
 from autopatch.core import locks
 
@@ -61,6 +61,8 @@ def test_what_ends_on_stock_ends_and_only_a_queues_helper_waits(place, name, cap
         except (RuntimeError, NameError) as error:
             return repr(error)
 
+    if (place, name) == ("inductor pass", "reset") and TORCH < (2, 10):
+        pytest.skip("on stock too, the reset removes the pass's timer, and inductor raises KeyError")
     restart(AUTOPATCH_AUTOTUNE_WAIT=0.3)
     locks.SHORT_WAIT = locks.LONG_WAIT = 0.3
     for kind, make_helper in HELPERS.items():

@@ -8,9 +8,10 @@ import gc
 import logging
 import random
 import signal
+import statistics
 import sys
 import threading
-import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 
 import operations
@@ -41,10 +42,8 @@ def interrupt_often(operation, count):
     # torch logs, and the standard library's handlers can be left locked.
     logging.disable(logging.INFO), logging.getLogger("torch.__trace").handlers.clear()
     sys.unraisablehook = lambda _: None  # some land in a weakref's callback
-    operation()
-    started, rng, hits, is_armed = time.perf_counter(), random.Random(count), 0, False
-    operation()
-    seconds = time.perf_counter() - started
+    seconds = statistics.median(timeit.repeat(operation, repeat=7, number=1))  # the first calls warm up
+    rng, hits, is_armed = random.Random(count), 0, False
     for number in range(count):
         try:
             try:
