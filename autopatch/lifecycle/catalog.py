@@ -197,8 +197,10 @@ PATCHES = (
     Patch(
         "fx-turns",
         "an FX trace does not disturb other threads",
-        f"Tracer.trace, _Patcher.patch_method, _disable_current_modes, {FRAMES}, {HELPERS}",
-        on("fx.tracer:for_lock", SYMBOLIC_TRACE) + on("dynamo.frames:for_tracing_lock", CONVERT_FRAME),
+        f"Tracer.trace, _Patcher.patch_method, _MakefxTracer._trace_inner, _disable_current_modes, {FRAMES}, {HELPERS}",
+        on("fx.tracer:for_lock", SYMBOLIC_TRACE)
+        + on("fx.tracer:for_exports", "torch.fx.experimental.proxy_tensor")
+        + on("dynamo.frames:for_tracing_lock", CONVERT_FRAME),
     ),
     Patch(
         "inductor-turns",

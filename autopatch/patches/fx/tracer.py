@@ -27,6 +27,17 @@ def for_lock(symbolic_trace: Any, edits: Edits) -> None:
     wrap(symbolic_trace, edits)
 
 
+def for_exports(proxy_tensor: Any, edits: Edits) -> None:
+    """An export's pre-dispatch modes are one stack for the process. They are on it before and after `Tracer.trace`."""
+    expect(proxy_tensor, "_MakefxTracer")
+    stock = expect_function(proxy_tensor._MakefxTracer, "_trace_inner", "self")
+
+    @edits.replacing(proxy_tensor._MakefxTracer, "_trace_inner")
+    def trace_with_modes(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = partial(stock, self, *args, **kwargs)
+        return tracing_lock.run(tracing_lock.TRACE, call) if self.pre_dispatch else call()
+
+
 def wrap(symbolic_trace: Any, edits: Edits) -> None:
     expect(symbolic_trace, "Tracer")
     stock = expect_function(symbolic_trace.Tracer, "trace", "self")

@@ -16,7 +16,7 @@ from functorch.compile import nop
 from support import LONG, Pause, Task, call, messages, on_thread, result_once_gone, wait_until
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.comptime import comptime
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, get_proxy_mode, make_fx
 from torch_support import TORCH, Backend, new_function
 
 from autopatch.core import locks
@@ -89,6 +89,35 @@ def test_a_compile_leaves_an_export_its_pre_dispatch_modes():
     with in_backend_at:
         assert exporter.result().module()(X) == 2
     assert compiler.result() == 2
+
+
+@pytest.mark.on_stock("")
+def test_a_compile_waits_until_an_export_has_taken_its_modes_off():
+    def leave_slowly(mode, *exception):
+        if has_traced:
+            leaving_at()
+        return leave(mode, *exception)
+
+    leave, ProxyTorchDispatchMode.__exit__ = ProxyTorchDispatchMode.__exit__, leave_slowly
+    has_traced, leaving_at, in_backend_at = [], Pause(), Pause()
+    exporter = Task(in_export, lambda x: has_traced.append(True) or x)
+    with leaving_at:
+        compiler = Task(in_backend, in_backend_at).until_blocked()
+    with in_backend_at:
+        assert exporter.result().module()(X) == 2
+    assert compiler.result() == 2
+
+
+@pytest.mark.on_stock("")
+def test_an_export_that_waits_for_a_compile_keeps_its_modes_out_of_it():
+    backend = Backend(pause := Pause(), then="aot_eager")
+    compiler = Task(torch.compile(new_function(), backend=backend), X)
+    with pause:
+        exporter = Task(in_export, in_export_at := Pause()).until_blocked()
+    assert compiler.result() == 2
+    with in_export_at:
+        pass
+    assert exporter.result().module()(X) == 2
 
 
 @pytest.mark.harmless
