@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LONG = 30  # for what must happen; a passing test never waits this out
 LONGEST_PROCESS = 900
 TRITON_ENABLES_THE_GIL = "ignore:The global interpreter lock:RuntimeWarning"  # a -W filter for free-threaded Python
+THREADS_INHERIT = bool(getattr(sys.flags, "thread_inherit_context", 0))  # a copy of their starter's context, there
 
 # For `on_stock` marks.
 NOTHING_REPORTED = "list index out of range|not enough values to unpack"  # the test reads an entry that is not there

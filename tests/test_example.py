@@ -10,7 +10,7 @@ import urllib.request
 from importlib.util import find_spec
 
 import pytest
-from support import ROOT, environment, free_port, python, run, wait_until
+from support import ROOT, THREADS_INHERIT, environment, free_port, python, run, wait_until
 from torch_support import per_context
 
 
@@ -64,6 +64,7 @@ def test_from_a_slow_request_to_a_fixed_server(tmp_path):
 
 @pytest.mark.slow
 @per_context
+@pytest.mark.skipif(THREADS_INHERIT, reason="on stock, this Python gives a new thread its starter's values")
 def test_the_readmes_program():
     (program,), (outputs,) = blocks("README.md", "python"), blocks("README.md", "text")
     off, on = re.findall(r"^(?!\$).+", outputs, re.MULTILINE)

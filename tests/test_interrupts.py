@@ -27,9 +27,10 @@ import autopatch
 from autopatch.core import locks, scopes
 
 pytestmark = [pytest.mark.harmless, pytest.mark.slow]
+WITH_CAN_LEAK = sys.version_info[:2] == (3, 14)  # CPython issue 148874, in docs/limits.md
 
 
-def interrupt_often(operation, count):
+def interrupt_often(operation, count, mends_with=WITH_CAN_LEAK):
     """Returns how many calls were cut short."""
 
     def on_alarm(*_):
@@ -56,6 +57,9 @@ def interrupt_often(operation, count):
             hits += 1
             last = repr(error)
         signal.setitimer(signal.ITIMER_REAL, 0)
+        for lock in list(locks._every_lock) if mends_with else ():
+            if lock.holder is None and lock._is_owned():  # no Hold has ever had it
+                lock.release()
         if held():
             gc.collect()  # one of upstream's generators may be waiting to be closed
         assert held() == [], f"after interrupt {number}: {last}"
@@ -170,11 +174,18 @@ SHORT += [around_a_compile, around_a_cache_miss, around_a_trace, around_inductor
 
 @pytest.mark.parametrize("prepare", SHORT)
 def test_thousands_of_signals_in_a_short_operation(prepare, caplog):
+    if prepare is graph_reset and WITH_CAN_LEAK:
+        pytest.skip("torch's own `with` leaks the lock of its tree managers")
     restart(AUTOPATCH_AUTOTUNE_WAIT=5)
     assert interrupt_often(prepare(), 3000) > 100
     HOLLOW.clear()
     on_thread(everything_works), everything_works()
     assert (messages(caplog), gc.isenabled()) == ([], True)
+
+
+@pytest.mark.xfail(WITH_CAN_LEAK, reason="Python 3.14 runs signal handlers between __enter__ and the block")
+def test_a_plain_with_leaves_its_lock_free():
+    assert interrupt_often(lambda: [locks.single_flight(key) for key in range(50)], 3000, mends_with=False) > 100
 
 
 @per_context

@@ -7,7 +7,7 @@ import threading
 from importlib import import_module
 
 import pytest
-from support import LONG, Pause, Task, call, fork, python, states
+from support import LONG, TRITON_ENABLES_THE_GIL, Pause, Task, call, fork, python, states
 
 import autopatch
 from autopatch.lifecycle import registry
@@ -101,10 +101,14 @@ def test_importing_dynamo_first_lets_threads_import_any_part():
         parts = "_dynamo.utils _dynamo.backends.common _inductor.compile_fx _inductor.compile_fx _dynamo.guards".split()
         support.together(len(parts), lambda index: importlib.import_module("torch." + parts[index]), 120)
     """
-    assert python(code).stderr == ""
+    assert python(code, "-W", TRITON_ENABLES_THE_GIL).stderr == ""
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pair", [("torch", "triton"), ("triton", "torch"), ("torch._dynamo", "torch._dynamo.utils")])
 def test_real_imports_from_two_threads(pair):
-    call(race, dict(zip(("first", "second"), pair, strict=True)))
+    arguments = dict(zip(("first", "second"), pair, strict=True))
+    ours = call(race, arguments, check=False)
+    if "DeadlockError" in ours.stderr and "DeadlockError" in call(race, arguments, check=False, AUTOPATCH=0).stderr:
+        pytest.skip("this Python refuses that pair of imports on stock too")
+    assert ours.returncode == 0, ours.stderr

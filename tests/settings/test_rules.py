@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import LONG, Pause, Task, on_thread, restart
+from support import LONG, THREADS_INHERIT, Pause, Task, on_thread, restart
 from torch._dynamo import config as dynamo
 from torch._inductor import config as inductor
 from torch_support import backward_on_autograds_thread, per_context
@@ -289,6 +289,8 @@ def test_a_chain_of_patches_keeps_only_the_values_that_can_be_read(link):
                 answers.put((dynamo.verbose, len(values)))
         left and left_mine.set()
 
+    if link == "thread" and THREADS_INHERIT:
+        pytest.skip("on stock too, each copy of the context keeps torch's record of every patch")
     start = ThreadPoolExecutor(2).submit if link == "pool task" else Task
     values, answers = weakref.WeakSet(), queue.Queue()
     (first := threading.Event()).set()
