@@ -6,7 +6,6 @@ each imports what it needs, so that `import autopatch` costs nothing and changes
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -48,11 +47,12 @@ def pin(kernel: object, /, **config: object) -> None:
 
     `kernel` is the kernel, or its name as "module.function", with shell-style wildcards if you like.
     """
+    from autopatch.core import stack
     from autopatch.lifecycle import switch
     from autopatch.patches.triton import pinning
 
     if switch.is_enabled():
-        caller = sys._getframe(1)
+        caller = stack.caller()
         pinning.pin(kernel, config, f"autopatch.pin at {caller.f_code.co_filename}:{caller.f_lineno}")
 
 

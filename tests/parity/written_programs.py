@@ -379,3 +379,16 @@ def work_during_and_after_exit():
     atexit.register(tune)
     threading.Thread(target=lambda: (threading.main_thread().join(), tune())).start()
     threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+@program
+def calls_from_c_with_no_frame_above():
+    atexit.register(lambda: print(config.recompile_limit))
+    atexit.register(setattr, config, "recompile_limit", 30)
+    atexit.register(config.patch, verbose=True)
+    atexit.register(triton.set_allocator, print)
+    atexit.register(torch.set_default_dtype, torch.float64)
+    atexit.register(torch.compiler.set_stance, "force_eager")
+    atexit.register(torch.compile(new_function(), backend="eager"), X)
+    atexit.register(tuned().run, None, 1)
+    atexit.register(torch.compiler.reset)

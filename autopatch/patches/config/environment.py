@@ -19,6 +19,7 @@ from autopatch import AutopatchError
 from autopatch.core import log, options
 from autopatch.core.edits import Edits, expect, expect_function
 from autopatch.core.options import setting_name, split_setting, variable_for
+from autopatch.core.stack import caller
 from autopatch.settings.store import assignments_are_shared
 
 from . import assignments
@@ -128,6 +129,6 @@ def _watch_assignments(config_class: Any, edits: Edits) -> None:
             self._warn_if_deprecated(name, entry)  # it warns once, and from here it names the user's line
         assign(self, name, value)
         if entry is not None and entry.alias is None:
-            origin = assignments.find_origin(sys._getframe(1))
+            origin = assignments.find_origin(caller())
             is_shared = assignments_are_shared() or not isinstance(entry.user_override, ContextVar)
             assignments.note((self.__name__, name), entry, value, origin, is_shared)

@@ -6,13 +6,13 @@ block with the patch's values first. torch's own `__enter__` and `__exit__` vali
 
 from __future__ import annotations
 
-import sys
 import weakref
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.stack import caller
 from autopatch.settings.store import Block, Setting, begin_block, end_block
 
 _entered: ContextVar[tuple[Block, ...]] = ContextVar("autopatch.patches", default=())  # the innermost first
@@ -81,7 +81,7 @@ def apply(config_module: Any, edits: Edits) -> None:
     @edits.replacing(config_module.ConfigModule, "patch", hot=True)
     def patch(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         stock = make_patch(self, *args, **kwargs)
-        return ConfigPatch(self, stock, _Line(sys._getframe(1))) if patch.patches else stock
+        return ConfigPatch(self, stock, _Line(caller())) if patch.patches else stock
 
 
 def wrap_closure_patcher(config_module: Any, edits: Edits) -> None:

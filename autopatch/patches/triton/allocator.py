@@ -10,7 +10,6 @@ Remove when: Triton's allocator has a process-wide default.
 from __future__ import annotations
 
 import inspect
-import sys
 from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
@@ -19,6 +18,7 @@ from typing import Any
 import wrapt
 
 from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.stack import caller
 from autopatch.patches.config.assignments import is_torch
 from autopatch.patches.config.discovery import require_per_context_allocator
 from autopatch.settings.store import Setting, shared
@@ -63,7 +63,7 @@ def apply(triton: Any, edits: Edits) -> None:
 
     @edits.replacing(allocation, "set_allocator", hot=True)
     def set_allocator(allocator: Any) -> None:
-        if not set_allocator.patches or is_torch(sys._getframe(1).f_globals.get("__name__") or ""):
+        if not set_allocator.patches or is_torch(caller().f_globals.get("__name__") or ""):
             stock_set(allocator)
             return
         if type(allocator) is _UntilNextAssignment:  # saved from `_allocator.get()`, and now being restored

@@ -5,11 +5,12 @@ import gc
 import inspect
 import random
 import sys
+import threading
 import weakref
 
 import pytest
 import torch
-from support import Pause, Task, on_thread, together
+from support import LONG, Pause, Task, on_thread, together
 from torch._dynamo import config
 from torch_support import TORCH, Backend, miss_together, new_function
 
@@ -130,8 +131,11 @@ def test_threads_that_train_share_one_forward_and_get_their_own_gradients():
 def test_with_compiler_collectives_every_miss_compiles():
     def call():
         with config.patch(enable_compiler_collectives=True):
-            return function(torch.ones(1))
+            result = function(torch.ones(1))
+            all_done.wait(LONG)  # up to torch 2.11, the first to leave its block would end it for all
+            return result
 
+    all_done = threading.Barrier(3)
     function = torch.compile(new_function(), backend=(backend := Backend()))
     assert (burst(*[(call,)] * 3), len(backend.graphs)) == ([2] * 3, 3)
 
