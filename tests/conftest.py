@@ -5,6 +5,7 @@ That is a fork of pytest, which has torch loaded and warm, or a new interpreter 
 
 import faulthandler
 import functools
+import gc
 import os
 import pickle
 import re
@@ -84,6 +85,7 @@ def warm_up():
     import triton  # noqa: F401
 
     torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(2))
+    gc.freeze()  # or a collection in a fork would copy every page
 
 
 @functools.cache

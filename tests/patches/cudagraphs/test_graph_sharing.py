@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Pause, Task, messages, on_thread
+from support import Pause, Task, is_blocked, messages, on_thread, wait_until
 from torch._inductor import cudagraph_trees as trees
 from torch_support import TREES, new_function, stub_graph, tuned
 
@@ -91,6 +91,7 @@ def test_a_warm_call_does_not_wait_for_another_graphs_slow_call(is_cold):
 def test_ctrl_c_during_a_shared_warm_up_leaves_the_graph_usable():
     def model(inputs):
         if inputs[0][0] == 1:
+            wait_until(lambda: is_blocked(threading.main_thread()))  # or the signal would not wake it
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             pause()
         return [inputs[0] + 1]

@@ -399,5 +399,5 @@ def compile_once_main_has_returned():
 
 @pytest.mark.slow
 def test_a_thread_compiles_after_the_main_script_has_returned():
-    child = call(compile_once_main_has_returned, TORCHINDUCTOR_COMPILE_THREADS=2)
+    child = call(compile_once_main_has_returned, TORCHINDUCTOR_COMPILE_THREADS=2, TORCHINDUCTOR_VEC_ISA_OK=0)
     assert child.stdout == "4.0\n", child.stderr

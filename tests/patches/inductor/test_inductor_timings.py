@@ -27,6 +27,7 @@ def linear_layer(favourite):
     select_algorithm.AlgorithmSelectorCache.benchmark_in_current_process = classmethod(time)
     torch._inductor.config.max_autotune_gemm_backends = "ATEN,CPP"
     torch._inductor.config.precompilation_timeout_seconds = 0
+    torch._inductor.config.cpp.vec_isa_ok = True  # each probe of the CPU would import torch in a new process
     x, weight = torch.ones(64, 64), torch.ones(64, 64)
     code = run_and_get_code(torch.compile(lambda a, b: torch.bmm(a[None], b[None]), mode="max-autotune"), x, weight)[1]
     facts = (
@@ -39,7 +40,7 @@ def linear_layer(favourite):
 
 @pytest.fixture(scope="module")
 def headers(tmp_path_factory):
-    """A cache with inductor's probes of the compiler and the built template, which take long, and no choice."""
+    """A cache with the built template, which takes long, and no choice."""
     cache = tmp_path_factory.mktemp("headers")
     call(linear_layer, {"favourite": "Cpp"}, TORCHINDUCTOR_CACHE_DIR=cache)
     for choices in ("cache", "fxgraph", "aotautograd"):
