@@ -67,7 +67,9 @@ def interrupt_often(operation, count, mends_with=WITH_CAN_LEAK):
 
 
 def held():
-    holds = [scope for scope in scopes.here.scopes if scope.values]
+    # Up to torch 2.10 we keep these for each compile. A signal as their __exit__ begins leaves them open on stock too.
+    metrics = getattr(torch._dynamo.utils, "_METRICS_CONTEXT", None)
+    holds = [scope for scope in scopes.here.scopes if scope.values and metrics not in scope.values]
     return [scope.values for scope in holds] + [lock for lock in list(locks._every_lock) if lock._is_owned()]
 
 
