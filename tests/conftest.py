@@ -39,6 +39,7 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_configure(config):
+    sys.path.extend(map(str, FOLDERS))  # so that a file can run alone, though it imports from another
     caches = tempfile.mkdtemp(prefix="autopatch-tests-")
     config.add_cleanup(functools.partial(shutil.rmtree, caches, ignore_errors=True))
     os.environ.update(

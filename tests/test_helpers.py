@@ -3,7 +3,7 @@
 import operations
 import pytest
 import torch
-from support import HELPERS, messages, restart
+from support import HELPERS, messages, restart, states
 from torch_support import TORCH, new_function, stub_graph
 
 from autopatch.core import locks
@@ -69,5 +69,6 @@ def test_what_ends_on_stock_ends_and_only_a_queues_helper_waits(place, name, cap
         helper, run_place, operation, outcomes = make_helper(), PLACES[place](), OPERATIONS[name](), []
         run_place(hand_over)
         waits = sum("waited" in message for message in messages(caplog))
-        assert (kind, waits, bool(outcomes)) == (kind, kind == "queue" and (place, name) in WAITS, True)
+        must_wait = kind == "queue" and (place, name) in WAITS and states()["fx-turns"] == "applied"
+        assert (kind, waits, bool(outcomes)) == (kind, must_wait, True)
         assert [error for error in outcomes if error and (place, name) not in MAY_RAISE_ON_STOCK] == []

@@ -19,7 +19,7 @@ import pytest
 import sample_kernels
 import torch
 from operations import X
-from support import LONG, Pause, Task, is_blocked, messages, on_thread, restart, wait_until
+from support import LONG, Pause, Task, is_blocked, messages, on_thread, restart, states, wait_until
 from torch._dynamo import config, convert_frame
 from torch_support import fake_gpu, new_function, per_context, stub_graph, tuned
 
@@ -223,6 +223,8 @@ def test_ctrl_c_while_waiting_for_another_thread(holder, waiter, caplog):
         if not has_ended:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    if (holder, waiter) == (operations.trace, operations.compile_) and states()["fx-turns"] != "applied":
+        pytest.skip("on stock, a compile beside a trace does not wait but raises")
     holding, has_ended = Task(holder, pause := Pause()), []
     with pause, contextlib.suppress(KeyboardInterrupt):
         interrupter = Task(interrupt_the_wait)

@@ -30,7 +30,9 @@ def start_with(patch):
 def test_the_catalog_says_what_a_patch_changes_and_where(patch):
     start_with(patch)
     assert {change.name for change in changes_of(patch.name)} <= set(re.findall(r"\w+", patch.changes))
-    if patch.name not in ("settings-threads", "fake-device-guard"):  # these look for themselves too
+    if patch.name in ("settings-threads", "fake-device-guard"):  # these look for themselves too
+        assert states()[patch.name] in ("applied", "not needed")
+    else:
         assert states()[patch.name] == ("not needed" if patch.why_not_needed() else "applied")
 
 

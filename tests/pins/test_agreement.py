@@ -143,6 +143,7 @@ def serve(port):
 @pytest.mark.parametrize("strict", [0, 1])
 @pytest.mark.parametrize("fault", ["absent", "killed", "stalled", "garbled", "no folder"])
 @pytest.mark.slow
+@pytest.mark.on_stock("no attribute '_store'")
 def test_a_faulty_store_costs_one_warning(fault, strict, caplog):
     port = free_port()
     url = "file:///no/such/folder/store" if fault == "no folder" else f"tcp://127.0.0.1:{port}"

@@ -167,6 +167,7 @@ def test_at_exit_on_stderr():
     assert f"setting: {LIMIT} = 9 (shared: <string>:1 on thread MainThread)" in child.stderr
 
 
+@pytest.mark.on_stock("FileNotFoundError")
 def test_at_exit_in_files_that_skip_idle_children(tmp_path):
     call(parent_with_an_idle_and_a_busy_child, AUTOPATCH_REPORT=tmp_path / "{x}/{rank}-{pid}.json", RANK=3)
     reports = {path.name: json.loads(path.read_text()) for path in (tmp_path / "{x}").iterdir()}

@@ -264,13 +264,13 @@ def test_only_a_change_back_to_the_covered_value_removes_an_override(assigned, r
     for value in assigned:
         worker(assign, value)
     assign(84)
-    assert worker(limit) == read
+    assert (worker(limit), on_thread(limit)) == (read, 84)
 
 
 def test_an_override_stays_when_it_is_assigned_what_the_main_thread_has_by_now():
     worker = started_pool()
     worker(assign, 5), assign(20), worker(assign, 20), assign(84)
-    assert worker(limit) == 20
+    assert (worker(limit), on_thread(limit)) == (20, 84)
 
 
 @pytest.mark.parametrize("link", ["pool task", "thread"])

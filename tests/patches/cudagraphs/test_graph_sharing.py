@@ -77,6 +77,7 @@ def test_a_reset_waits_for_no_call_and_keeps_the_memory_for_its_outputs():
 
 
 @pytest.mark.parametrize("is_cold", [True, False])
+@pytest.mark.harmless
 def test_a_warm_call_does_not_wait_for_another_graphs_slow_call(is_cold):
     pause = Pause()
     slow, warm = stub_graph(lambda inputs: [(pause if inputs[0][0] else lambda x: x)(inputs[0]) + 1]), stub_graph()
@@ -87,7 +88,7 @@ def test_a_warm_call_does_not_wait_for_another_graphs_slow_call(is_cold):
     assert call.result()[0][0] == 2
 
 
-@pytest.mark.on_stock("the pause was never reached")
+@pytest.mark.on_stock("the awaited state never came")
 def test_ctrl_c_during_a_shared_warm_up_leaves_the_graph_usable():
     def model(inputs):
         if inputs[0][0] == 1:

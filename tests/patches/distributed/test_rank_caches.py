@@ -36,6 +36,7 @@ def check_rank_and_child(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.on_stock("ChildFailedError")
 def test_ranks_and_their_children_under_a_launcher_that_is_a_rank_of_slurms(tmp_path):
     (script := tmp_path / "rank.py").write_text(
         "if __name__ == '__main__': " + code_to_call(check_rank_and_child, {"folder": tmp_path})

@@ -192,6 +192,7 @@ def test_a_module_is_freed_after_a_burst():
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.slow
+@pytest.mark.on_stock("FailOnRecompileLimitHit")
 def test_random_traffic_under_a_tiny_switch_interval(seed):
     def client(index):
         rng = random.Random(seed * 100 + index)

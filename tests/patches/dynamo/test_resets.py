@@ -18,6 +18,7 @@ def entries(function):
     return torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
 
 
+@pytest.mark.on_stock("hung or crashed")
 def test_a_reset_frees_no_guard_that_a_warm_call_is_checking():
     pause, plain = Pause(), new_function()
     (function := torch.compile(plain, backend="eager"))(X)
@@ -44,6 +45,7 @@ def test_a_reset_while_threads_wait_to_compile():
 
 
 @pytest.mark.slow
+@pytest.mark.on_stock("hung or crashed")
 def test_resets_among_busy_threads():
     def serve(size):
         while not done:

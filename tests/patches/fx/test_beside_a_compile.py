@@ -217,7 +217,7 @@ def test_a_strangers_eager_call_of_the_traced_model_stays_eager():
     assert (type(eager), trace.result()(X), len(trace.result().graph.nodes)) == (torch.Tensor, eager, 5)
 
 
-@pytest.mark.harmless
+@pytest.mark.on_stock("not installed as a submodule")
 def test_asking_for_a_flag_during_anothers_trace_keeps_no_tensor_alive():
     trace, tensor = Task(in_symbolic_trace, pause := Pause()), torch.ones(1)
     reference = weakref.ref(tensor)

@@ -11,18 +11,18 @@ from torch_support import Backend, new_function
 X = torch.ones(2)
 
 
-def lower():
-    return torch._inductor.compile(make_fx(lambda x: (x.view(2),))(X), [X])(X)[0].tolist()
+def lower(in_pass=None):
+    with config.patch(pre_grad_custom_pass=in_pass, force_disable_caches=True):
+        return torch._inductor.compile(make_fx(lambda x: (x.view(2),))(X), [X])(X)[0].tolist()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("other", [lower, lambda: torch.compile(torch.clone, backend="eager")(X).tolist()])
 def test_a_direct_call_takes_turns(other):
-    pause = Pause()
-    config.pre_grad_custom_pass, config.force_disable_caches = pause, True
-    first = Task(lower)
+    first = Task(lower, pause := Pause())
     with pause:
-        assert not (second := Task(other).until_blocked()).done()
+        second = Task(other).until_blocked()
+        assert not second.done()
     assert [first.result(90), second.result(90)] == [[1, 1]] * 2
 
 
@@ -51,8 +51,7 @@ def test_calls_that_compile_nothing_do_not_wait_for_a_direct_call():
     inner = torch.compiler.disable(lambda x: x + 1, recursive=False)
     function = torch.compile(lambda x: inner(x * 2) * 3, backend="eager")
     function(X)
-    config.pre_grad_custom_pass, config.force_disable_caches = (pause := Pause()), True
-    lowering = Task(lower)
+    lowering = Task(lower, pause := Pause())
     with pause:
         assert Task(function, X).result(10).tolist() == [9, 9]
     assert lowering.result(90) == [1, 1]

@@ -251,6 +251,7 @@ def test_a_tuner_can_be_copied_and_is_freed():
 
 
 @pytest.mark.fresh(TRITON_INTERPRET=1)
+@pytest.mark.on_stock(TUNER_RACE)
 def test_a_real_kernel_through_heuristics_with_restore_value():
     import sample_kernels
 

@@ -8,7 +8,7 @@ import pytest
 import sample_kernels
 import torch
 import triton
-from support import fork, messages, restart
+from support import fork, messages, release, restart
 from torch_support import TRITON, Timer, fake_gpu
 from triton.backends.nvidia.compiler import CUDABackend
 
@@ -32,6 +32,7 @@ def launch():
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("pattern", ["__grp__*", "write_block_size.json", "*.cubin", "*.autotune.json"])
+@pytest.mark.on_stock("JSONDecodeError")
 def test_a_damaged_entry_is_made_again_with_one_warning(pattern, damage, tmp_path, caplog):
     restart(TRITON_CACHE_DIR=tmp_path)
     healthy = fork(launch)()
@@ -52,7 +53,7 @@ def test_a_healthy_entry_is_not_touched(tmp_path, caplog):
     assert (launch(), messages(caplog)) == (healthy, [])
 
 
-@pytest.mark.harmless  # from Triton 3.8
+@(pytest.mark.harmless if release("triton") >= (3, 8) else pytest.mark.on_stock("Unknown key: 'cubin'"))
 def test_a_binary_that_has_gone_is_built_again(tmp_path):
     restart(TRITON_CACHE_DIR=tmp_path)
     healthy = fork(launch)()
@@ -62,6 +63,7 @@ def test_a_binary_that_has_gone_is_built_again(tmp_path):
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.on_stock("hung or crashed")
 def test_a_damaged_launcher_library_is_built_again(damage, tmp_path, caplog):
     source = """
         #include <Python.h>
@@ -82,6 +84,7 @@ def test_a_damaged_launcher_library_is_built_again(damage, tmp_path, caplog):
     assert (load(), [str(library) in message for message in messages(caplog)]) == ("launcher", [True])
 
 
+@pytest.mark.on_stock("JSONDecodeError")
 def test_four_processes_start_together_on_one_damaged_cache(tmp_path):
     restart(TRITON_CACHE_DIR=tmp_path)
     healthy = fork(launch)()
@@ -91,6 +94,7 @@ def test_four_processes_start_together_on_one_damaged_cache(tmp_path):
 
 
 @pytest.mark.parametrize("threads", [1, pytest.param(2, marks=pytest.mark.skipif(TRITON < (3, 5), reason="serial"))])
+@pytest.mark.on_stock("FileNotFoundError")
 def test_the_folder_is_cleared_during_a_compile(threads, tmp_path):
     def clear_once(*args, **kwargs):
         if to_clear:

@@ -70,12 +70,14 @@ def meeting(count):
     return lambda block: barrier.wait()
 
 
+@pytest.mark.on_stock("BrokenBarrierError")
 def test_the_grid_compiles_at_once_and_is_timed_in_order(tmp_path):
     rig, before = Rig(tmp_path, meeting(4)), threading.active_count()
     assert (rig.launch(), rig.timed(), sorted(rig.blocks())) == (32, list(BLOCKS), list(BLOCKS))
     assert (threading.active_count(), [kind for kind, _ in rig.events].count("launch")) == (before, 5)
 
 
+@pytest.mark.on_stock("BrokenBarrierError")
 def test_warmup_compiles_at_once_and_returns_finished_kernels_in_order(tmp_path):
     rig = Rig(tmp_path, meeting(4))
     kernels = rig.kernel.warmup(torch.int32, 3, grid=(1,))
@@ -96,6 +98,7 @@ def test_another_kernel_is_timed_while_one_compiles(tmp_path, threads):
     assert slow.result() == 32
 
 
+@pytest.mark.on_stock("BrokenBarrierError")
 def test_every_compile_is_on_the_callers_device(tmp_path):
     meet, here, seen = meeting(4), threading.local(), []
     rig = Rig(tmp_path, lambda block: (meet(block), seen.append(driver.get_current_target().arch)))
@@ -106,6 +109,7 @@ def test_every_compile_is_on_the_callers_device(tmp_path):
     assert (rig.launch(), seen) == (32, [80] * 4)
 
 
+@pytest.mark.on_stock("BrokenBarrierError")
 def test_code_is_generated_on_the_launching_thread_once_and_in_order(tmp_path):
     rig, filters = Rig(tmp_path, meeting(4)), list(warnings.filters)
     rig.launch()
@@ -211,6 +215,7 @@ def test_configs_that_are_never_launched_are_not_compiled(tmp_path, way):
     assert (rig.launch(), rig.blocks()) == (16, [16])
 
 
+@pytest.mark.on_stock("BrokenBarrierError")
 def test_a_post_compile_hook_hears_of_each_config_when_stock_would_tell_it(tmp_path):
     rig, heard = Rig(tmp_path, meeting(4)), []
     triton.knobs.runtime.jit_post_compile_hook = lambda **_: heard.append((len(rig.timed()), threading.get_ident()))

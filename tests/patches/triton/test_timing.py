@@ -130,7 +130,9 @@ def test_a_new_key_in_a_capture_raises_before_any_launch(options):
     assert (gpu.launches[:], kernel.run(None, 77)) == ([], 0)
 
 
-@pytest.mark.parametrize("way", ["pin", "first", "pruned to one", "no launch"])
+@pytest.mark.parametrize(
+    "way", ["pin", "first", "pruned to one", pytest.param("no launch", marks=pytest.mark.harmless)]
+)
 def test_what_needs_no_timing_works_in_a_capture(way):
     restart(AUTOPATCH_UNPINNED="first" if way == "first" else "tune")
     options = {

@@ -190,6 +190,7 @@ def test_a_failed_clean_up_does_not_fail_a_write(code, tmp_path):
     ids=["group", "binary", "rename"],
 )
 @pytest.mark.slow
+@pytest.mark.on_stock("resource busy|Stale file handle")
 def test_a_passing_error_is_retried(owner, name, ending, code, tmp_path):
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
     events = fake_gpu()
