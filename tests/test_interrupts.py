@@ -1,5 +1,6 @@
 """Real signals, at seeded moments in each operation that we wrap. Afterwards every thread can go on."""
 
+import _thread
 import contextlib
 import contextvars
 import faulthandler
@@ -24,7 +25,7 @@ from torch._dynamo import config, convert_frame
 from torch_support import fake_gpu, new_function, per_context, stub_graph, tuned
 
 import autopatch
-from autopatch.core import locks, scopes
+from autopatch.core import devices, locks, scopes
 
 pytestmark = [pytest.mark.harmless, pytest.mark.slow]
 WITH_CAN_LEAK = sys.version_info[:2] == (3, 14)  # CPython issue 148874, in docs/limits.md
@@ -183,6 +184,17 @@ def test_thousands_of_signals_in_a_short_operation(prepare, caplog):
     HOLLOW.clear()
     on_thread(everything_works), everything_works()
     assert (messages(caplog), gc.isenabled()) == ([], True)
+
+
+@pytest.mark.parametrize("is_lock", [True, False])
+def test_a_signal_while_an_error_unwinds(is_lock):
+    """Python 3.10 runs the handler as the error enters a `finally`."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal_and_fail = functools.partial(list, map(int, iter(_thread.interrupt_main, 0)))  # with no Python in between
+    lock, scope = locks.Lock(), scopes.Scope({"open": True})
+    with pytest.raises(KeyboardInterrupt):
+        locks.run_locked(lock, devices.TUNING, signal_and_fail) if is_lock else scope.run(signal_and_fail)
+    assert held() == []
 
 
 @pytest.mark.xfail(WITH_CAN_LEAK, reason="Python 3.14 runs signal handlers between __enter__ and the block")

@@ -86,8 +86,8 @@ class Hold(Scope):
             return function(*args, **kwargs)
         finally:
             # Not self.release(): a signal handler could run as that call begins.
-            self.values = {}
-            try:  # noqa: SIM105
+            try:
+                self.values = {}
                 self._lock.release()
             except RuntimeError:  # we never got it
                 pass

@@ -4,7 +4,8 @@ A trace, a compile or a tuning opens a scope. A program may hand part of it to a
 so threads started and pool tasks submitted inside the scope see its values too, until it closes.
 
 Python runs a signal handler only at a call or a backward jump. So a `finally` here closes its scope by an assignment,
-before it calls anything, and Ctrl-C cannot leave one open.
+before it calls anything, and Ctrl-C cannot leave one open. Python 3.10 also runs one as an exception enters a
+`finally`, unless that begins with a `try`.
 """
 
 from __future__ import annotations
@@ -36,8 +37,10 @@ class Scope:
             here.scopes = (self, *here.scopes)
             return function(*args, **kwargs)
         finally:
-            self.values = {}
-            here.scopes = still_open(here.scopes)
+            try:
+                self.values = {}
+            finally:
+                here.scopes = still_open(here.scopes)
 
     def open(self) -> Scope:
         """Only where upstream has separate calls to enter and to leave. Use `run` everywhere else."""
