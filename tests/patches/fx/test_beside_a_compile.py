@@ -80,15 +80,18 @@ def test_warm_calls_and_eager_modules_work_beside(activity):
     assert (len(backend.graphs), len(backend.runs), flags()) == (1, 2, (False, False, False))
 
 
-@pytest.mark.on_stock("")  # the two corrupt each other, with errors that differ between releases
-def test_a_compile_leaves_an_export_its_pre_dispatch_modes():
-    in_export_at, in_backend_at = Pause(), Pause()
-    exporter = Task(in_export, in_export_at)
-    with in_export_at:
-        compiler = Task(in_backend, in_backend_at).until_blocked()
+def compile_beside(exporter, export_paused_at):
+    """The compile begins while the export is paused, and is still under way when the export ends."""
+    with export_paused_at:
+        compiler = Task(in_backend, in_backend_at := Pause()).until_blocked()
     with in_backend_at:
         assert exporter.result().module()(X) == 2
     assert compiler.result() == 2
+
+
+@pytest.mark.on_stock("")  # the two corrupt each other, with errors that differ between releases
+def test_a_compile_leaves_an_export_its_pre_dispatch_modes():
+    compile_beside(Task(in_export, pause := Pause()), pause)
 
 
 @pytest.mark.on_stock("")
@@ -99,13 +102,8 @@ def test_a_compile_waits_until_an_export_has_taken_its_modes_off():
         return leave(mode, *exception)
 
     leave, ProxyTorchDispatchMode.__exit__ = ProxyTorchDispatchMode.__exit__, leave_slowly
-    has_traced, leaving_at, in_backend_at = [], Pause(), Pause()
-    exporter = Task(in_export, lambda x: has_traced.append(True) or x)
-    with leaving_at:
-        compiler = Task(in_backend, in_backend_at).until_blocked()
-    with in_backend_at:
-        assert exporter.result().module()(X) == 2
-    assert compiler.result() == 2
+    has_traced, leaving_at = [], Pause()
+    compile_beside(Task(in_export, lambda x: has_traced.append(True) or x), leaving_at)
 
 
 @pytest.mark.on_stock("")

@@ -8,7 +8,7 @@ import pytest
 import sample_kernels
 import torch
 import triton
-from support import fork, messages, release, restart
+from support import fork, messages, restart
 from torch_support import TRITON, Timer, fake_gpu
 from triton.backends.nvidia.compiler import CUDABackend
 
@@ -53,7 +53,7 @@ def test_a_healthy_entry_is_not_touched(tmp_path, caplog):
     assert (launch(), messages(caplog)) == (healthy, [])
 
 
-@(pytest.mark.harmless if release("triton") >= (3, 8) else pytest.mark.on_stock("Unknown key: 'cubin'"))
+@(pytest.mark.harmless if TRITON >= (3, 8) else pytest.mark.on_stock("Unknown key: 'cubin'"))
 def test_a_binary_that_has_gone_is_built_again(tmp_path):
     restart(TRITON_CACHE_DIR=tmp_path)
     healthy = fork(launch)()

@@ -5,6 +5,7 @@ import contextvars
 import errno
 import gc
 import os
+import sysconfig
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,7 +111,8 @@ def test_setting_an_allocator_before_each_launch_keeps_no_memory(run):
             use("again")
         return tracemalloc.get_traced_memory()[0]
 
-    assert run(growth) < 20_000  # 4 bytes a call
+    is_free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")  # there a worker shows about 9 kB
+    assert run(growth) < (20_000 if is_free_threaded else 5000)
 
 
 def launch():
