@@ -26,12 +26,12 @@ from torch_support import fake_gpu, new_function, per_context, stub_graph, tuned
 
 import autopatch
 from autopatch.core import devices, locks, scopes
+from autopatch.patches.dynamo import global_state
 
 pytestmark = [pytest.mark.harmless, pytest.mark.slow]
-WITH_CAN_LEAK = sys.version_info[:2] == (3, 14)  # CPython issue 148874, in docs/limits.md
 
 
-def interrupt_often(operation, count, mends_with=WITH_CAN_LEAK):
+def interrupt_often(operation, count):
     """Returns how many calls were cut short."""
 
     def on_alarm(*_):
@@ -58,9 +58,6 @@ def interrupt_often(operation, count, mends_with=WITH_CAN_LEAK):
             hits += 1
             last = repr(error)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        for lock in list(locks._every_lock) if mends_with else ():
-            if lock.holder is None and lock._is_owned():  # no Hold has ever had it
-                lock.release()
         if held():
             gc.collect()  # one of upstream's generators may be waiting to be closed
         assert held() == [], f"after interrupt {number}: {last}"
@@ -161,6 +158,14 @@ def assignment():
     return lambda: (setattr(config, "repro_level", 4), config.get_hash(), torch.set_default_dtype(torch.float32))
 
 
+def stance():
+    return lambda: torch.compiler.set_stance("default")
+
+
+def reporting():
+    return autopatch.report
+
+
 def reset():
     on_thread(operations.compile_)
     return functools.partial(torch._dynamo.reset_code, operations.compile_.__code__)
@@ -172,13 +177,13 @@ def graph_reset():
 
 
 SHORT = [cold_launch, warm_launch, kernel_load, own_graph, shared_graph, lazy_graph, assignment, reset, graph_reset]
-SHORT += [around_a_compile, around_a_cache_miss, around_a_trace, around_inductor, submit_in_a_tuning]
+SHORT += [around_a_compile, around_a_cache_miss, around_a_trace, around_inductor, submit_in_a_tuning, stance, reporting]
 
 
 @pytest.mark.parametrize("prepare", SHORT)
 def test_thousands_of_signals_in_a_short_operation(prepare, caplog):
-    if prepare is graph_reset and WITH_CAN_LEAK:
-        pytest.skip("torch's own `with` leaks the lock of its tree managers")
+    if prepare is graph_reset and sys.version_info[:2] == (3, 14):
+        pytest.skip("torch's own `with` leaks the lock of its tree managers (CPython issue 148874)")
     restart(AUTOPATCH_AUTOTUNE_WAIT=5)
     assert interrupt_often(prepare(), 3000) > 100
     HOLLOW.clear()
@@ -197,9 +202,15 @@ def test_a_signal_while_an_error_unwinds(is_lock):
     assert held() == []
 
 
-@pytest.mark.xfail(WITH_CAN_LEAK, reason="Python 3.14 runs signal handlers between __enter__ and the block")
-def test_a_plain_with_leaves_its_lock_free():
-    assert interrupt_often(lambda: [locks.single_flight(key) for key in range(50)], 3000, mends_with=False) > 100
+def test_a_signal_handler_that_stalls_a_short_lock_costs_its_helper_one_deadline(caplog):
+    def wait_for_a_helper(*_):
+        on_thread(torch.set_default_dtype, torch.float64)
+
+    locks.SHORT_WAIT = 0.1
+    signal.signal(signal.SIGUSR1, wait_for_a_helper)
+    global_state._lock.guard(signal.raise_signal)(signal.SIGUSR1)
+    assert torch.get_default_dtype() == torch.float64
+    assert len(messages(caplog)) == (states()["keep-global-state"] == "applied")
 
 
 @per_context

@@ -74,11 +74,11 @@ on_event: Callable[[], object] = tuple  # is called after each compile, limit hi
 declined: dict[str, str] = {}  # each patch's reason
 
 
+@lock.guard
 def count(table: dict[str, Counter[str]], name: str, /, **amounts: Any) -> None:
-    with lock:
-        if name not in table and len(table) >= MOST_ENTRIES:
-            name = OTHERS
-        table.setdefault(name, Counter()).update(amounts)
+    if name not in table and len(table) >= MOST_ENTRIES:
+        name = OTHERS
+    table.setdefault(name, Counter()).update(amounts)
     on_event()
 
 
@@ -97,10 +97,7 @@ def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **detail
         outcome=outcome,
         reason=_gist(details.get("reason", "")),
     )
-    with lock:
-        latest.append(event)
-        bisect.insort(slowest, event, key=lambda other: -other["seconds"] - other["waited"])
-        del slowest[_MOST_SLOWEST:]
+    _keep(event)
     if outcome in ("failed", "skipped"):
         note_not_compiled(name, event["label"], outcome, event["reason"])
     if breaks := details.get("graph_breaks"):
@@ -112,6 +109,13 @@ def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **detail
         took = seconds + event["waited"]
         log.info(f"{kind} of {named} took {took:.2f} s on thread {event['thread']}: {ending}; cause: {cause}")
     on_event()
+
+
+@lock.guard
+def _keep(event: Event) -> None:
+    latest.append(event)
+    bisect.insort(slowest, event, key=lambda other: -other["seconds"] - other["waited"])
+    del slowest[_MOST_SLOWEST:]
 
 
 def _gist(text: str) -> str:
@@ -127,18 +131,18 @@ def note_tuning(kernel: str, seconds: float, changed: dict[str, Any], outcome: s
     add("tuning", kernel, seconds, f"new key: {cause}" if changed else "first call", outcome, reason=reason)
 
 
+@lock.guard
 def note_variant(function: str, label: str, owner: int, cause: str) -> None:
-    with lock:
-        if function not in variants and len(variants) >= MOST_ENTRIES:
-            return
-        known = variants.setdefault(function, Variants())
-        if label and label not in known.labels and len(known.labels) < _MOST_OF_A_FUNCTION:
-            known.labels.append(label)
-        if owner and len(known.owners) < MOST_ENTRIES:
-            known.owners.add((label, owner))
-        kind = kind_of_guard(cause)
-        if cause != "first call" and (kind in known.guards or len(known.guards) < _MOST_OF_A_FUNCTION):
-            known.guards[kind] = cause, known.guards.get(kind, ("", 0))[1] + 1
+    if function not in variants and len(variants) >= MOST_ENTRIES:
+        return
+    known = variants.setdefault(function, Variants())
+    if label and label not in known.labels and len(known.labels) < _MOST_OF_A_FUNCTION:
+        known.labels.append(label)
+    if owner and len(known.owners) < MOST_ENTRIES:
+        known.owners.add((label, owner))
+    kind = kind_of_guard(cause)
+    if cause != "first call" and (kind in known.guards or len(known.guards) < _MOST_OF_A_FUNCTION):
+        known.guards[kind] = cause, known.guards.get(kind, ("", 0))[1] + 1
 
 
 def kind_of_guard(guard: str) -> str:
@@ -146,20 +150,20 @@ def kind_of_guard(guard: str) -> str:
     return re.sub(r"(expected 1,|actual 1\b)|\d+", lambda match: match[1] or "N", guard.partition("#")[0])
 
 
+@lock.guard
 def note_not_compiled(name: str, label: str, outcome: str, reason: str) -> None:
-    with lock:
-        if (name, outcome) in not_compiled or len(not_compiled) < MOST_ENTRIES:
-            times = not_compiled.get((name, outcome), {"count": 0})["count"] + 1
-            entry = {"function": name, "label": label, "outcome": outcome, "reason": reason, "count": times}
-            not_compiled[name, outcome] = entry
+    if (name, outcome) in not_compiled or len(not_compiled) < MOST_ENTRIES:
+        times = not_compiled.get((name, outcome), {"count": 0})["count"] + 1
+        entry = {"function": name, "label": label, "outcome": outcome, "reason": reason, "count": times}
+        not_compiled[name, outcome] = entry
     on_event()
 
 
+@lock.guard
 def note_compile_time(function: str, seconds: Any) -> None:
-    with lock:
-        totals["compile_seconds"] += seconds
-        if function in functions:  # or else dynamo has only skipped a frame
-            functions[function]["compile_seconds"] += seconds
+    totals["compile_seconds"] += seconds
+    if function in functions:  # or else dynamo has only skipped a frame
+        functions[function]["compile_seconds"] += seconds
     on_event()
 
 
@@ -168,10 +172,10 @@ def note_serial(kernel: str, reason: str) -> None:
         serial[kernel] = reason
 
 
+@lock.guard
 def note_winner(kernel: str, key: str, config: dict[str, Any]) -> None:
-    with lock:
-        if len(winners) < MOST_ENTRIES or (kernel, key) in winners:
-            winners[kernel, key] = ", ".join(f"{name}={value}" for name, value in config.items() if value != "None")
+    if len(winners) < MOST_ENTRIES or (kernel, key) in winners:
+        winners[kernel, key] = ", ".join(f"{name}={value}" for name, value in config.items() if value != "None")
     on_event()
 
 

@@ -1,6 +1,6 @@
 """Locks that survive Ctrl-C, `fork` and gevent. docs/how-it-works.md has the order in which to take them.
 
-A lock is used in one of two ways: a plain `with` around a few lines of our own, or a Hold around other people's code.
+A lock is used in one of two ways: its `guard` around a few lines of our own, or a Hold around other people's code.
 Each is a `_thread.RLock`, which gevent leaves alone, and which is taken and released with no Python code in between.
 """
 
@@ -12,11 +12,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from . import log
 from .scopes import Scope, here, scope_value, still_open
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 SHORT_WAIT = 30.0  # seconds, where the holder may well be waiting for the waiter
@@ -37,6 +39,23 @@ class Lock(_thread.RLock):  # type: ignore[misc]
 
     def __init__(self) -> None:
         _every_lock.add(self)
+
+    def guard(self, function: Callable[P, T]) -> Callable[P, T]:
+        """A decorator, in place of `with lock:`, which Ctrl-C can leave held on Python 3.14 (CPython issue 148874)."""
+
+        @wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+            try:
+                if not self.acquire(True, SHORT_WAIT):  # a signal handler or a finalizer may be stalling its holder
+                    log.warn_once(f"{function.__qualname__} waited {SHORT_WAIT:g} s for a lock, and went on without it")
+                return function(*args, **kwargs)
+            finally:
+                try:  # noqa: SIM105, since a signal handler could run inside suppress()
+                    self.release()
+                except RuntimeError:  # we never got it
+                    pass
+
+        return guarded
 
 
 _every_lock: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -154,7 +173,7 @@ _flights: weakref.WeakValueDictionary[Hashable, Lock] = weakref.WeakValueDiction
 _flights_lock = Lock()
 
 
+@_flights_lock.guard
 def single_flight(key: Hashable) -> Lock:
     """The lock of all who are doing one piece of work now. It is kept off their object, which stays picklable."""
-    with _flights_lock:
-        return _flights.setdefault(key, Lock())
+    return _flights.setdefault(key, Lock())

@@ -17,6 +17,8 @@ from .catalog import PATCHES, Patch, Step
 
 State = Literal["applied", "not needed", "waiting", "disabled", "declined", "bypassed"]
 
+_lock = Lock()  # no step imports any of torch or Triton, so its holder waits for no import that wants it
+
 
 class PatchStatus(NamedTuple):
     name: str
@@ -32,7 +34,10 @@ class _Progress:
         self.state: State = "waiting"
         self.reason = ""
 
+    @_lock.guard
     def take(self, step: Step, apply: Callable[[Any, Edits], None]) -> None:
+        if step not in self.awaited:  # another thread was first
+            return
         try:
             apply(sys.modules[step.modules[0]], self.edits)
         except NotNeeded as why:
@@ -43,6 +48,13 @@ class _Progress:
             self.state = "applied"
             self.reason = self.patch.purpose
         self.awaited.remove(step)
+
+    @_lock.guard
+    def decline(self, step: Step, reason: str) -> bool:
+        is_first = step in self.awaited
+        if is_first:
+            self.stop("declined", reason)
+        return is_first
 
     def stop(self, state: State, reason: str) -> None:
         """End the patch whole, and with it those that build on it."""
@@ -56,6 +68,7 @@ class _Progress:
         if state == "declined":
             events.declined[self.patch.name] = reason
 
+    @_lock.guard
     def status(self) -> PatchStatus:
         if how := edits.bypassed.get(self.patch.name):
             return PatchStatus(self.patch.name, "bypassed", how)
@@ -65,30 +78,28 @@ class _Progress:
 
 _progress: dict[str, _Progress] = {}
 _have_run: dict[str, ModuleType] = {}  # Python marks these as finished only after our loader has returned
-_lock = Lock()  # no step imports any of torch or Triton, so its holder waits for no import that wants it
 
 
+@_lock.guard
 def start(chosen: Options) -> None:
-    with _lock:
-        _progress.update((patch.name, _Progress(patch)) for patch in PATCHES)
-        for patch in PATCHES:
-            if reason := patch.why_disabled(chosen):
-                _progress[patch.name].stop("disabled", reason)
+    _progress.update((patch.name, _Progress(patch)) for patch in PATCHES)
+    for patch in PATCHES:
+        if reason := patch.why_disabled(chosen):
+            _progress[patch.name].stop("disabled", reason)
 
 
+@_lock.guard
 def stop() -> None:
-    with _lock:
-        for progress in reversed(_progress.values()):
-            progress.awaited = []
-            progress.edits.undo()
-        _progress.clear()
-        events.declined.clear()
+    for progress in reversed(_progress.values()):
+        progress.awaited = []
+        progress.edits.undo()
+    _progress.clear()
+    events.declined.clear()
 
 
 def statuses() -> list[PatchStatus]:
     advance()  # an import that was under way at install() has not told us of its end
-    with _lock:
-        return [progress.status() for progress in _progress.values()]
+    return [progress.status() for progress in list(_progress.values())]
 
 
 def advance(has_run: ModuleType | None = None) -> None:
@@ -115,16 +126,10 @@ def _attempt(progress: _Progress, step: Step, library: str) -> None:
         if versions.is_too_old(library):
             versions.TESTED[library].or_untested()
         apply = _load(progress.patch, step)  # outside the lock, as an import may wait
-        with _lock:
-            if step in progress.awaited:
-                progress.take(step, apply)
+        progress.take(step, apply)
     except Exception as error:  # anything that escapes would leave torch unimportable
         reason = str(error) if isinstance(error, Declined) else f"{type(error).__name__}: {error}"
-        with _lock:
-            if step not in progress.awaited:
-                return
-            progress.stop("declined", reason)
-        if not isinstance(error, Untested):
+        if progress.decline(step, reason) and not isinstance(error, Untested):
             name = progress.patch.name
             log.suspect_later(f"patch {name} declined: {reason}. To accept that, set AUTOPATCH_DISABLE={name}")
 

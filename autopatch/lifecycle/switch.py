@@ -6,7 +6,7 @@ import os
 import re
 import sys
 
-from autopatch.core import log, options, ranks
+from autopatch.core import log, options
 from autopatch.core.locks import Lock
 
 from . import import_watcher, registry
@@ -26,33 +26,37 @@ def install_for_hook() -> None:
 
 
 def install() -> None:
-    global _is_installed, _is_decided
-    with _lock:
-        if _is_installed:
-            return
-        chosen = options.current = options.parse(NAMES)
-        if chosen.enabled:
-            options.note_variables()
-            log.reset(be_strict=chosen.strict, show_info=chosen.log == "info")
-            _check_environment(chosen)
-            registry.start(chosen)
-            import_watcher.start()
-            _is_installed = True
-            if chosen.report:
-                from autopatch.reports import writer
-
-                writer.arrange(registry.statuses)
-        _is_decided = True
+    _start()
     registry.advance()
 
 
+@_lock.guard
+def _start() -> None:
+    global _is_installed, _is_decided
+    if _is_installed:
+        return
+    chosen = options.current = options.parse(NAMES)
+    if chosen.enabled:
+        options.note_variables()
+        log.reset(be_strict=chosen.strict, show_info=chosen.log == "info")
+        _check_environment(chosen)
+        registry.start(chosen)
+        import_watcher.start()
+        _is_installed = True
+        if chosen.report:
+            from autopatch.reports import writer
+
+            writer.arrange(registry.statuses)
+    _is_decided = True
+
+
+@_lock.guard
 def uninstall() -> None:
     global _is_installed, _is_decided
-    with _lock:
-        _is_decided = True
-        registry.stop()
-        options.current = options.NOT_READ
-        _is_installed = False
+    _is_decided = True
+    registry.stop()
+    options.current = options.NOT_READ
+    _is_installed = False
 
 
 def is_enabled() -> bool:
@@ -83,7 +87,10 @@ def _check_environment(chosen: options.Options) -> None:
         messages += allocator_conf.at_import()
     for message in messages:
         log.suspect(message)
-    ranks.check(chosen)
+    if chosen.rank_mode != "off" or chosen.rank is not None:
+        from autopatch.core import ranks
+
+        ranks.check(chosen)
     if chosen.pins or chosen.record or "autopatch.pins.in_force" in sys.modules:
         from autopatch.pins import in_force
 

@@ -88,12 +88,7 @@ class Report(TypedDict):
 
 
 def build(patches: Sequence[tuple[str, str, str]]) -> Report:
-    with events.lock:
-        functions = [_function(name, counts) for name, counts in events.functions.items()]
-        kernels = [_kernel(name, counts) for name, counts in events.kernels.items()]
-        winners = [WinnerReport(kernel=kernel, key=key, config=won) for (kernel, key), won in events.winners.items()]
-        kept = {id(event): event.copy() for event in (*events.slowest, *events.latest)}
-        not_compiled = [entry.copy() for entry in events.not_compiled.values()]
+    functions, kernels, winners, kept, not_compiled = _copy_tables()
     return Report(
         version=__version__,
         host=socket.gethostname(),
@@ -109,12 +104,22 @@ def build(patches: Sequence[tuple[str, str, str]]) -> Report:
         winners=winners,
         serial_compiles=[SerialReport(kernel=kernel, reason=reason) for kernel, reason in events.serial.copy().items()],
         unmatched_pins=[str(pin) for pin in in_force.unmatched()],
-        events=sorted(kept.values(), key=lambda event: event["start"]),
+        events=sorted(kept, key=lambda event: event["start"]),
         not_compiled=not_compiled,
         unseen_settings=[entry.copy() for entry in events.unseen_settings.copy().values()],
         variables=options.as_read.copy(),
         late_variables=options.changed_variables(),
     )
+
+
+@events.lock.guard
+def _copy_tables() -> tuple[list[Any], ...]:
+    functions = [_function(name, counts) for name, counts in events.functions.items()]
+    kernels = [_kernel(name, counts) for name, counts in events.kernels.items()]
+    winners = [WinnerReport(kernel=kernel, key=key, config=won) for (kernel, key), won in events.winners.items()]
+    kept = {id(event): event.copy() for event in (*events.slowest, *events.latest)}
+    not_compiled = [entry.copy() for entry in events.not_compiled.values()]
+    return functions, kernels, winners, list(kept.values()), not_compiled
 
 
 def _settings() -> list[SettingReport]:

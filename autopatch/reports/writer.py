@@ -19,6 +19,8 @@ from . import files, process
 _OWNER = "_AUTOPATCH_REPORT_PID"  # the first process to report; all that inherit this are its children
 INTERVAL = 1.0  # seconds between two writes
 
+_writing = Lock()
+
 
 class _Writer:
     """One process's."""
@@ -28,7 +30,6 @@ class _Writer:
         self.has_ended = False
         self.rank: int | None = None
         self.file: files.ReportFile | None = None
-        self.writing = Lock()
         self.following = Lock()  # held by the thread that keeps the file current
         self.has_thread = False
 
@@ -49,16 +50,16 @@ class _Writer:
             self.has_thread = False
             self.following.release()
 
+    @_writing.guard
     def write(self, *, is_last: bool) -> None:
-        with self.writing:
-            destination = options.current.report
-            if destination and not self.has_ended:
-                self.has_ended = is_last
-                try:
-                    self._write(destination, is_last=is_last)
-                except Exception as error:
-                    cause = getattr(error, "strerror", None) or repr(error)
-                    log.warn_once(f"AUTOPATCH_REPORT: cannot write {destination}: {cause}", topic="report")
+        destination = options.current.report
+        if destination and not self.has_ended:
+            self.has_ended = is_last
+            try:
+                self._write(destination, is_last=is_last)
+            except Exception as error:
+                cause = getattr(error, "strerror", None) or repr(error)
+                log.warn_once(f"AUTOPATCH_REPORT: cannot write {destination}: {cause}", topic="report")
 
     def _write(self, destination: str, *, is_last: bool) -> None:
         report = process.build(_patch_statuses())

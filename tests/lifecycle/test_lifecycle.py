@@ -114,6 +114,7 @@ def test_a_default_compile_loads_no_optional_feature_and_at_most_6000_lines():
         print({name: len(open(module.__file__).readlines()) for name, module in ours.items()})
     """
     lines = eval(python(code).stdout)
-    optional = ("reports", "doctor", "distributed", "decide", "in_force", "pin_file", "record", "stores", "random")
+    optional = ("reports", "doctor", "distributed", "ranks", "random")
+    optional += ("decide", "in_force", "pin_file", "record", "stores")
     assert [name for name in lines if any(word in name for word in optional)] == []
     assert 1000 < sum(lines.values()) <= 6000, lines

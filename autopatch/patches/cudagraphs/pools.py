@@ -43,6 +43,7 @@ _SHUTTING_DOWN = Activity("reset", lambda holder: 0, "")
 
 
 class Pool:
+    @ownership.guard
     def __init__(self, trees: Any, device: int, containers: dict[int, Any] | None = None) -> None:
         self.trees = trees
         self.device = device
@@ -50,8 +51,7 @@ class Pool:
         self.lock = Lock()  # held during each call
         self.recorded: dict[int, Any] = {}  # torch's callable, by the id of our graph
         self.must_shut_down = False
-        with ownership:
-            _pools.add(self)
+        _pools.add(self)
 
     def call(self, graph: Any, inputs: list[Any], replay: Callable[[], Any]) -> Any:
         """Run `replay` under the lock. If that cannot be had, run the model without its graph."""
@@ -108,18 +108,16 @@ def _forget(pool_reference: Callable[[], Pool | None], graph_id: int) -> None:
         pool.recorded.pop(graph_id, None)
 
 
+@ownership.guard
 def reset(trees: Any, stock_reset: Callable[[], None]) -> None:
-    with ownership:
-        pools = list(_pools)
-    for pool in pools:
-        pool.shut_down()
+    for pool in list(_pools):
+        pool.shut_down()  # it waits for nothing
     own_containers = vars(trees.local).get(_CONTAINERS)
-    with ownership:
-        if all(pool.containers is own_containers and not pool.must_shut_down for pool in _pools):
-            stock_reset()
-        else:
-            # torch's reset would also turn cached tensors off for the process, under another thread's tree manager.
-            trees.MarkStepBox.mark_step_counter = 0
+    if all(pool.containers is own_containers and not pool.must_shut_down for pool in _pools):
+        stock_reset()
+    else:
+        # torch's reset would also turn cached tensors off for the process, under another thread's tree manager.
+        trees.MarkStepBox.mark_step_counter = 0
 
 
 class SharedPool(Pool):
@@ -136,10 +134,14 @@ class SharedPool(Pool):
 
     @staticmethod
     def of(trees: Any, device: int) -> SharedPool:
+        pool = _shared.get(device)
+        return pool if pool and not pool._is_abandoned else SharedPool._make(trees, device)
+
+    @staticmethod
+    @ownership.guard
+    def _make(trees: Any, device: int) -> SharedPool:
         if device not in _shared or _shared[device]._is_abandoned:
-            with ownership:
-                if device not in _shared or _shared[device]._is_abandoned:
-                    _shared[device] = SharedPool(trees, device)
+            _shared[device] = SharedPool(trees, device)
         return _shared[device]
 
     def run(self, graph: Any, inputs: list[Any]) -> Any:

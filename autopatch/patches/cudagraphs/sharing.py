@@ -105,15 +105,15 @@ class _Graph:
     def _may_own(self, caller: _Caller) -> bool:
         return not (caller.gets_copies if self.is_inference else caller.trains_without_graphs)
 
+    @pools.ownership.guard
     def _claim(self, caller: _Caller) -> bool:
-        with pools.ownership:
-            previous = self.owner
-            if previous is not None:
-                if self.is_inference or self.moves >= _MOST_MOVES:
-                    return False
-                if previous.thread.is_alive() or previous.calls < _CALLS_WORTH_A_MOVE:
-                    self.moves += 1
-            self.owner = caller
+        previous = self.owner
+        if previous is not None:
+            if self.is_inference or self.moves >= _MOST_MOVES:
+                return False
+            if previous.thread.is_alive() or previous.calls < _CALLS_WORTH_A_MOVE:
+                self.moves += 1
+        self.owner = caller
         if previous is not None and self.device in previous.pools:
             previous.pools[self.device].shut_down()
         return True

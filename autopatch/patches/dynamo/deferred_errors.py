@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from autopatch.core import log, options, ranks
+from autopatch.core import log, options
 from autopatch.core.edits import Edits, expect_function
 from autopatch.patches.config import environment
 
@@ -22,7 +22,10 @@ def apply(dynamo: Any, edits: Edits) -> None:
     def checked_optimize(*args: Any, **kwargs: Any) -> Any:
         options.warn_of_late_variables()
         environment.check_before_compile()
-        ranks.require_rank_for_mpmd()
+        if options.current.rank_mode == "mpmd":
+            from autopatch.core import ranks
+
+            ranks.require_rank_for_mpmd()
         log.raise_deferred()
         return optimize(*args, **kwargs)
 

@@ -50,12 +50,16 @@ class _Changes(Scope):
             return self.run(convert)
         finally:
             try:
-                with _lock:
-                    _changes = None
-                    for call in self.calls.values():
-                        call()
+                self._repeat()
             finally:
                 _changes = None  # Ctrl-C may have ended the wait for the lock
+
+    @_lock.guard
+    def _repeat(self) -> None:
+        global _changes
+        _changes = None
+        for call in self.calls.values():
+            call()
 
 
 _changes: _Changes | None = None  # of the compile that is under way
@@ -99,17 +103,17 @@ def _watch_setter(native: Any, name: str, edits: Edits) -> None:
     setter = expect_function(native, name)
 
     @edits.replacing(native, name)
+    @_lock.guard
     def watched(*args: Any, **kwargs: Any) -> Any:
-        with _lock:
-            dtype = native.get_default_dtype()
-            result = setter(*args, **kwargs)
-            changes = _changes
-            if changes is not None and not scope_value(_Changes):
-                changes.dtype_changed |= native.get_default_dtype() != dtype
-                kind = setter, args[:-1]  # the precision setter takes a backend and an operation first
-                changes.calls.pop(kind, None)
-                changes.calls[kind] = partial(setter, *args, **kwargs)
-            return result
+        dtype = native.get_default_dtype()
+        result = setter(*args, **kwargs)
+        changes = _changes
+        if changes is not None and not scope_value(_Changes):
+            changes.dtype_changed |= native.get_default_dtype() != dtype
+            kind = setter, args[:-1]  # the precision setter takes a backend and an operation first
+            changes.calls.pop(kind, None)
+            changes.calls[kind] = partial(setter, *args, **kwargs)
+        return result
 
     # FX graphs and pickle find it by these.
     watched.__module__ = native.__name__

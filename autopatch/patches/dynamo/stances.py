@@ -36,6 +36,7 @@ def _in_force(key: str, otherwise: Any) -> Any:
     return scope_value(key, otherwise, scopes)
 
 
+@_lock.guard
 def _reach_backward_passes(edits: Edits) -> None:
     """A backward pass may run on autograd's threads, which get what its starter has stashed.
 
@@ -91,40 +92,40 @@ def apply(decorators: Any, edits: Edits) -> None:
         stock_set(_ByThread(_standing(stance)) if _open else _standing(stance))
 
     @edits.replacing(decorators, "_set_stance")
+    @_lock.guard
     def set_stance(stance: Any) -> Any:
-        with _lock:
-            own = next((scope.values for scope in own_scopes() if _STANCE in scope.values), None)
-            if not assignments_are_shared():
-                _look_again_if_torn(dynamo, edits)
-            before = shared()
-            show(before if own else stance)  # it also checks that we are in no compiled region
-            if own:  # a plain call inside a block ends with it, as on stock
-                before = own[_STANCE]
-                own[_STANCE] = stance
-            return _standing(before)
+        own = next((scope.values for scope in own_scopes() if _STANCE in scope.values), None)
+        if not assignments_are_shared():
+            _look_again_if_torn(dynamo, edits)
+        before = shared()
+        show(before if own else stance)  # it also checks that we are in no compiled region
+        if own:  # a plain call inside a block ends with it, as on stock
+            before = own[_STANCE]
+            own[_STANCE] = stance
+        return _standing(before)
 
     @edits.replacing(block, "__enter__")
+    @_lock.guard
     def enter(self: Any) -> Any:
-        with _lock:
-            vars(self.stance).pop("_autopatch_ended_at", None)
-            if assignments_are_shared():
-                return stock_enter(self)
-            _open.add(Scope({_STANCE: copy.copy(self.stance), id(self): True}).open())
-            self.stance._autopatch_ended_at = self.prev  # making the block has set it for all
-            show(shared())
-            _reach_backward_passes(edits)
+        vars(self.stance).pop("_autopatch_ended_at", None)
+        if assignments_are_shared():
+            return stock_enter(self)
+        _open.add(Scope({_STANCE: copy.copy(self.stance), id(self): True}).open())
+        self.stance._autopatch_ended_at = self.prev  # making the block has set it for all
+        show(shared())
+        _reach_backward_passes(edits)
 
     @edits.replacing(block, "__exit__")
+    @_lock.guard
     def leave(self: Any, *exception: Any) -> Any:
-        with _lock:
-            scope = next((scope for scope in _open if id(self) in scope.values and scope in here.scopes), None)
-            scope = scope or next((scope for scope in _open if id(self) in scope.values), None)
-            self.stance._autopatch_ended_at = self.prev
-            if scope is None:
-                return stock_exit(self, *exception)
-            scope.close()
-            _open.remove(scope)
-            show(shared())
+        scope = next((scope for scope in _open if id(self) in scope.values and scope in here.scopes), None)
+        scope = scope or next((scope for scope in _open if id(self) in scope.values), None)
+        self.stance._autopatch_ended_at = self.prev
+        if scope is None:
+            return stock_exit(self, *exception)
+        scope.close()
+        _open.remove(scope)
+        show(shared())
 
     edits.on_undo(lambda: setattr(dynamo, "_stance", shared()))
 
@@ -155,8 +156,7 @@ def _autopatch_strictness(shared: bool, value: bool | None = None) -> bool:
         return value
     assign_scope_value(_STRICT, value, _in_force(_STRICT, shared), _strict_scopes)
     if scope_value(_STRICT) is not None:
-        with _lock:
-            _reach_backward_passes(_edits[0])
+        _reach_backward_passes(_edits[0])
     return shared
 
 

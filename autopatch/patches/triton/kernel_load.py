@@ -53,10 +53,10 @@ def _load_through_copy(kernel: Any, load: Any) -> None:
             _publish(kernel, copy)
 
 
+@_publishing.guard
 def _publish(kernel: Any, copy: Any) -> None:
     fields = sorted(vars(copy).items(), key=lambda field: _SIGNS_OF_READINESS.get(field[0], 0))
-    with _publishing:
-        if kernel.module is None:
-            copy.module = None  # or its __del__ would unload it
-            for name, value in fields:
-                vars(kernel)[name] = value
+    if kernel.module is None:
+        copy.module = None  # or its __del__ would unload it
+        for name, value in fields:
+            vars(kernel)[name] = value
