@@ -42,6 +42,7 @@ def pytest_configure(config):
     sys.path.extend(map(str, FOLDERS))  # so that a file can run alone, though it imports from another
     caches = tempfile.mkdtemp(prefix="autopatch-tests-")
     config.add_cleanup(functools.partial(shutil.rmtree, caches, ignore_errors=True))
+    config.add_cleanup(gc.unfreeze)  # or Triton's bindings report leaks at exit
     os.environ.update(
         CUDA_VISIBLE_DEVICES="",  # CUDA does not survive a fork
         OMP_NUM_THREADS="1",  # nor does OpenMP's pool
