@@ -13,6 +13,7 @@ nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
 
 _, FIRST, LAST = TESTED["torch"]
+PROVEN_ON = "2.13"  # each stock release has faults of its own, and the tests' marks describe this one's
 # (Python, torch). Each torch brings its own Triton, and its CUDA build runs on a CPU too.
 ROWS = [
     ("3.10", FIRST),
@@ -33,7 +34,8 @@ def tests(session, torch):
         session.run("python", "-m", "compileall", "-qq", "-j0", *folders, success_codes=[0, 1])
         session.run("autopatch", "doctor")
         session.run("pytest", "-q", "-n2", "-m", "not soak", *session.posargs)
-        session.run("pytest", "-q", "-n2", "--prove", *session.posargs, env={"AUTOPATCH": "0"})
+        if torch == PROVEN_ON:
+            session.run("pytest", "-q", "-n2", "--prove", *session.posargs, env={"AUTOPATCH": "0"})
     finally:
         shutil.rmtree(session.virtualenv.location)  # several GB each
 
