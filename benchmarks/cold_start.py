@@ -111,7 +111,8 @@ def first_launch():
 
 
 def eight_threads():
-    ours, stock = (cold(first_launches, contender, 8) for contender in (OURS, STOCK))
+    pairs = [[cold(first_launches, contender, 8) for contender in (OURS, STOCK)] for _ in range(3)]
+    ours, stock = map(median, zip(*pairs, strict=True))
     show("first launch, eight threads, eight kernels", ours / stock, 0.6, f"{ours:.1f} against {stock:.1f} s")
 
 

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from .measure import OURS, STOCK, serve, show_all, side_by_side
-from .warm_model import gpt2
+from .measure import OURS, STOCK, call, serve, show_all, side_by_side
+from .warm_model import fill_caches, gpt2
 
 NO_GRAPHS = "no CUDA graphs"
 
@@ -68,11 +68,13 @@ def eight_threads(contender):
 
 
 def alone():
-    results = side_by_side(one_thread, [OURS], processes=1, rounds=70)
+    call(fill_caches, STOCK, "reduce-overhead")
+    results = side_by_side(one_thread, [OURS], processes=3, rounds=70)
     show_all(results, dict.fromkeys(results, 1.01))
 
 
 def on_a_worker():
+    call(fill_caches, STOCK, "reduce-overhead")
     results = side_by_side(lone_worker, [OURS], processes=3, rounds=70)
     show_all(results, dict.fromkeys(results, 1.03))
 

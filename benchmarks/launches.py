@@ -76,7 +76,7 @@ def worst_wait(contender):
 
 def main():
     print(torch.cuda.get_device_name(), "torch", torch.__version__, "Triton", triton.__version__)
-    results = side_by_side(warm_launches, [OURS, LOCK, BARE], processes=1, rounds=25)
+    results = side_by_side(warm_launches, [OURS, LOCK, BARE], processes=4, rounds=15)
     show_all(results, {name: 1 if "threads" in name else 0.94 if "keyword" in name else 0.89 for name in results})
     with tempfile.TemporaryDirectory() as cache:
         waits = {contender: call(worst_wait, contender, TRITON_CACHE_DIR=cache) for contender in (STOCK, OURS, LOCK)}

@@ -16,7 +16,7 @@ def gpt2(**options):
 
 
 def fill_caches(contender, mode="default"):
-    """So that the contenders' processes do not all compile at once."""
+    """So that the contenders' processes do not all compile at once, and all run the same kernels."""
     import torch
 
     gpt2(mode=mode)(torch.ones(1, 16, dtype=torch.long, device="cuda"))
