@@ -40,6 +40,7 @@ def pytest_ignore_collect(collection_path):
 
 def pytest_configure(config):
     sys.path.extend(map(str, FOLDERS))  # so that a file can run alone, though it imports from another
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job begins with it ignored
     caches = tempfile.mkdtemp(prefix="autopatch-tests-")
     config.add_cleanup(functools.partial(shutil.rmtree, caches, ignore_errors=True))
     config.add_cleanup(gc.unfreeze)  # or Triton's bindings report leaks at exit
