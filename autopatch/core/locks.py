@@ -36,6 +36,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     """A forked child keeps it if the forking thread held it, and finds it free otherwise."""
 
     holder: Hold | None = None  # the latest
+    _is_owned: Callable[[], bool]  # by this thread. RLock has it
 
     def __init__(self) -> None:
         _every_lock.add(self)

@@ -14,7 +14,7 @@ from typing import Any
 from autopatch.core import locks
 from autopatch.core.locks import Activity, Hold, Lock
 from autopatch.core.native_threads import start_native_thread
-from autopatch.core.scopes import here, scope_value
+from autopatch.core.scopes import Scope, here, scope_value
 
 from .outputs import call_and_copy
 
@@ -39,7 +39,6 @@ def calling(graph_id: int) -> Activity:
 
 _CAPTURING = "is capturing"
 _ADVICE = "That call ran without its CUDA graph. If one waits for the other, set AUTOPATCH_DISABLE=cudagraph-sharing."
-_SHUTTING_DOWN = Activity("reset", lambda holder: 0, "")
 
 
 class Pool:
@@ -53,19 +52,22 @@ class Pool:
         self.must_shut_down = False
         _pools.add(self)
 
-    def call(self, graph: Any, inputs: list[Any], replay: Callable[[], Any]) -> Any:
-        """Run `replay` under the lock. If that cannot be had, run the model without its graph."""
-        hold = Hold(graph.activity, subject=id(graph))
+    def call(self, graph: Any, caller: Any, inputs: list[Any]) -> Any:
+        """Only its owner calls, so the lock is busy only with a shut-down, or with a call around this one.
 
-        def locked() -> Any:
-            if not hold.acquire(self.lock):
-                return graph.model(inputs)
-            hold.values[Pool] = self
-            return replay()
-
+        It is no Hold, whose cost would show in every call of a program that has one thread.
+        """
         try:
-            return hold.run(locked)
+            if not self.lock.acquire(False):
+                return graph.model(inputs)
+            if graph.owner is not caller or not graph.may_own(caller):  # another thread has come meanwhile
+                return graph.call_as_non_owner(caller, inputs)
+            return self.callable_for(graph, inputs)(inputs)
         finally:
+            try:  # noqa: SIM105, since a signal handler could run inside suppress()
+                self.lock.release()
+            except RuntimeError:  # we never got it
+                pass
             if self.must_shut_down:
                 self._shut_down_if_idle()
 
@@ -81,15 +83,17 @@ class Pool:
         self._shut_down_if_idle()
 
     def _shut_down_if_idle(self) -> None:
-        hold = Hold(_SHUTTING_DOWN)
-
-        def locked() -> None:
-            if hold.acquire(self.lock) and self.must_shut_down:
+        if self.lock._is_owned():  # we are inside the call in flight
+            return
+        try:
+            if self.lock.acquire(False) and self.must_shut_down:
                 self.must_shut_down = False
                 self._free_graphs()
-
-        if scope_value(self.lock) is None:  # or else we are inside the call in flight
-            hold.run(locked)
+        finally:
+            try:  # noqa: SIM105
+                self.lock.release()
+            except RuntimeError:
+                pass
 
     def _free_graphs(self) -> None:
         """The memory goes with the last output that is in it."""
@@ -145,12 +149,17 @@ class SharedPool(Pool):
         return _shared[device]
 
     def run(self, graph: Any, inputs: list[Any]) -> Any:
-        if scope_value(Pool) is not None:  # a graph within a graph, whose outer one records it
-            return graph.model(inputs)
-        return self.call(graph, inputs, partial(self._replay, graph, inputs))
+        hold = Hold(graph.activity, subject=id(graph))
+        try:
+            return hold.run(self._replay, hold, graph, inputs)
+        finally:
+            if self.must_shut_down:
+                self._shut_down_if_idle()
 
-    def _replay(self, graph: Any, inputs: list[Any]) -> Any:
-        if self._is_abandoned:
+    def _replay(self, hold: Hold, graph: Any, inputs: list[Any]) -> Any:
+        is_held = hold.acquire(self.lock)
+        hold.values[Pool] = self
+        if not is_held or self._is_abandoned:
             return graph.model(inputs)
         if self._last_call is not None:
             stream = sys.modules["torch"]._C._accelerator_getStream(self.device)
@@ -219,6 +228,6 @@ def _serve(steps: SimpleQueue[Callable[[], None] | None]) -> None:
 def warm_up_or_record(step: Callable[[], Any], *, is_capture: bool = False) -> Any:
     pool = scope_value(Pool)
     if not isinstance(pool, SharedPool):
-        return step()
+        return Scope({Pool: True}).run(step)  # for graphs within this one
     scope_value(pool.lock).values[_CAPTURING] = is_capture
     return pool.run_on_recorder(step)

@@ -17,6 +17,7 @@ from typing import Any
 
 from autopatch.core import log, unsafe
 from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.scopes import here, scope_value
 
 from . import cold_steps, pools
 from .pools import Pool, SharedPool
@@ -39,7 +40,7 @@ class _Caller:
         self.is_stashed = False
 
     def reach_backward_passes(self) -> None:
-        if not self.is_stashed and self is _thread.caller:
+        if self is _thread.caller:
             unsafe.stash(_STASHED, self)
             self.is_stashed = True
 
@@ -86,23 +87,19 @@ class _Graph:
         self.moves = 0
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if here.scopes and scope_value(Pool) is not None:  # a graph within a graph, whose outer one records it
+            return self.model(inputs)
         caller = _thread.caller or _find_caller()
-        if not (self.is_inference and caller.gets_copies):  # a thread that only serves stashes nothing
+        only_serves = self.is_inference and caller.gets_copies
+        if not caller.is_stashed and not only_serves:
             caller.reach_backward_passes()
-        if not self._may_own(caller) or (self.owner is not caller and not self._claim(caller)):
-            return self._call_as_non_owner(caller, inputs)
+        if not self.may_own(caller) or (self.owner is not caller and not self._claim(caller)):
+            return self.call_as_non_owner(caller, inputs)
         if self.device not in caller.pools:
             caller.pools[self.device] = Pool(self.trees, self.device)
-        pool = caller.pools[self.device]
+        return caller.pools[self.device].call(self, caller, inputs)
 
-        def replay() -> Any:
-            if self.owner is caller and self._may_own(caller):
-                return pool.callable_for(self, inputs)(inputs)
-            return self._call_as_non_owner(caller, inputs)  # another thread has come meanwhile
-
-        return pool.call(self, inputs, replay)
-
-    def _may_own(self, caller: _Caller) -> bool:
+    def may_own(self, caller: _Caller) -> bool:
         return not (caller.gets_copies if self.is_inference else caller.trains_without_graphs)
 
     @pools.ownership.guard
@@ -118,7 +115,7 @@ class _Graph:
             previous.pools[self.device].shut_down()
         return True
 
-    def _call_as_non_owner(self, caller: _Caller, inputs: list[Any]) -> Any:
+    def call_as_non_owner(self, caller: _Caller, inputs: list[Any]) -> Any:
         if self.is_inference:
             self.owner = self.owner or caller
             self.owner.begin_sharing()

@@ -13,6 +13,7 @@ from torch._inductor import cudagraph_trees as trees
 from torch_support import TREES, new_function, stub_graph, tuned
 
 import autopatch
+from autopatch.patches.cudagraphs import pools
 
 
 @pytest.mark.harmless
@@ -74,6 +75,52 @@ def test_a_reset_waits_for_no_call_and_keeps_the_memory_for_its_outputs():
     del call
     gc.collect()
     assert (pool(), function(2)[0][0]) == (None, 3)
+
+
+@pytest.mark.on_stock("the pause was never reached")
+def test_a_call_during_another_threads_reset_waits_for_nothing_and_is_right():
+    pause, function = Pause(), stub_graph(kind="forward")
+    function(1)
+    shutdown = TREES[0].shutdown
+    TREES[0].shutdown = lambda: (shutdown(), pause())
+    reset = Task(trees.reset_cudagraph_trees)
+    with pause:
+        during = function(2)[0][0]
+    reset.result()
+    assert (during, function(3)[0][0], len(TREES)) == (3, 4, 2)
+
+
+def test_a_reset_inside_a_call_takes_effect_after_it():
+    def model(inputs):
+        if inputs[0][0] == 1:
+            trees.reset_cudagraph_trees()
+        were_alive.append(TREES[0].graph is not None)
+        return [inputs[0] + 1]
+
+    were_alive, function = [], stub_graph(model)
+    answers = [function(value)[0][0].item() for value in (0, 1)]
+    assert (answers, were_alive, TREES[0].graph) == ([1, 2], [True, True], None)
+
+
+@pytest.mark.parametrize("outer_is_shared", [False, True])
+@pytest.mark.parametrize("inner_kind", ["inference", "forward"])
+def test_a_graph_within_a_graphs_warm_up_is_not_recorded_by_itself(outer_is_shared, inner_kind):
+    inner = stub_graph(kind=inner_kind)
+    outer = stub_graph(lambda inputs: inner(inputs[0][0]))
+    answer = on_thread(outer, 1) if outer_is_shared else outer(1)
+    assert (answer[0][0], [len(tree.references) for tree in TREES]) == (2, [1])
+
+
+def test_a_thread_that_comes_just_before_the_main_threads_call_gets_it_a_lasting_answer(monkeypatch):
+    def call_after_a_worker(*args):
+        on_thread(function, 5)
+        return call(*args)
+
+    function, call = stub_graph(), pools.Pool.call
+    function(0)
+    monkeypatch.setattr(pools.Pool, "call", call_after_a_worker)
+    answers = [function(value) for value in (1, 2)]
+    assert ([answer[0][0] for answer in answers], sum(bool(tree.graph) for tree in TREES)) == ([2, 3], 1)
 
 
 @pytest.mark.parametrize("is_cold", [True, False])
