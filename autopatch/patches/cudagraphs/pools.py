@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from autopatch.core import locks
-from autopatch.core.locks import Activity, Hold, Lock
+from autopatch.core.locks import Activity, Hold, Lock, run_locked
 from autopatch.core.native_threads import start_native_thread
 from autopatch.core.scopes import Scope, here, scope_value
 
@@ -39,6 +39,7 @@ def calling(graph_id: int) -> Activity:
 
 _CAPTURING = "is capturing"
 _ADVICE = "That call ran without its CUDA graph. If one waits for the other, set AUTOPATCH_DISABLE=cudagraph-sharing."
+_SHUTTING_DOWN = Activity("reset", lambda holder: 0, "")
 
 
 class Pool:
@@ -88,7 +89,7 @@ class Pool:
         try:
             if self.lock.acquire(False) and self.must_shut_down:
                 self.must_shut_down = False
-                self._free_graphs()
+                run_locked(self.lock, _SHUTTING_DOWN, self._free_graphs)  # a waiter's deadline needs a Hold
         finally:
             try:  # noqa: SIM105
                 self.lock.release()

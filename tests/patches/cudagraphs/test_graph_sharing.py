@@ -13,6 +13,7 @@ from torch._inductor import cudagraph_trees as trees
 from torch_support import TREES, new_function, stub_graph, tuned
 
 import autopatch
+from autopatch.core import locks
 from autopatch.patches.cudagraphs import pools
 
 
@@ -88,6 +89,21 @@ def test_a_call_during_another_threads_reset_waits_for_nothing_and_is_right():
         during = function(2)[0][0]
     reset.result()
     assert (during, function(3)[0][0], len(TREES)) == (3, 4, 2)
+
+
+@pytest.mark.on_stock("the pause was never reached")
+def test_a_shared_call_gives_up_on_a_stalled_reset_and_names_it(monkeypatch, caplog):
+    monkeypatch.setattr(locks, "SHORT_WAIT", 0.1)
+    pause, function = Pause(), stub_graph()
+    function.share()
+    shutdown = TREES[0].shutdown
+    TREES[0].shutdown = lambda: (shutdown(), pause())
+    reset = Task(trees.reset_cudagraph_trees)
+    with pause:
+        during = function(2)[0][0]
+    reset.result()
+    assert during == 3
+    assert ["for another thread's reset" in message for message in messages(caplog)] == [True]
 
 
 def test_a_reset_inside_a_call_takes_effect_after_it():
