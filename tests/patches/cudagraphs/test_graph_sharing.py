@@ -78,30 +78,31 @@ def test_a_reset_waits_for_no_call_and_keeps_the_memory_for_its_outputs():
     assert (pool(), function(2)[0][0]) == (None, 3)
 
 
-@pytest.mark.on_stock("the pause was never reached")
-def test_a_call_during_another_threads_reset_waits_for_nothing_and_is_right():
-    pause, function = Pause(), stub_graph(kind="forward")
-    function(1)
-    shutdown = TREES[0].shutdown
+def call_during_a_reset(function, value):
+    """Another thread's reset has shut the first tree down, and stalls there until the call returns."""
+    pause, shutdown = Pause(), TREES[0].shutdown
     TREES[0].shutdown = lambda: (shutdown(), pause())
     reset = Task(trees.reset_cudagraph_trees)
     with pause:
-        during = function(2)[0][0]
+        answer = function(value)
     reset.result()
+    return answer
+
+
+@pytest.mark.on_stock("the pause was never reached")
+def test_a_call_during_another_threads_reset_waits_for_nothing_and_is_right():
+    function = stub_graph(kind="forward")
+    function(1)
+    during = call_during_a_reset(function, 2)[0][0]
     assert (during, function(3)[0][0], len(TREES)) == (3, 4, 2)
 
 
 @pytest.mark.on_stock("the pause was never reached")
 def test_a_shared_call_gives_up_on_a_stalled_reset_and_names_it(monkeypatch, caplog):
     monkeypatch.setattr(locks, "SHORT_WAIT", 0.1)
-    pause, function = Pause(), stub_graph()
+    function = stub_graph()
     function.share()
-    shutdown = TREES[0].shutdown
-    TREES[0].shutdown = lambda: (shutdown(), pause())
-    reset = Task(trees.reset_cudagraph_trees)
-    with pause:
-        during = function(2)[0][0]
-    reset.result()
+    during = call_during_a_reset(function, 2)[0][0]
     assert during == 3
     assert ["for another thread's reset" in message for message in messages(caplog)] == [True]
 
