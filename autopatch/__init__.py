@@ -8,17 +8,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from autopatch.core.about import __version__ as __version__
+from autopatch.core.errors import AutopatchError
+
 if TYPE_CHECKING:
     from autopatch.lifecycle.registry import PatchStatus
     from autopatch.patches.config.explain import Explanation
     from autopatch.reports.process import Report
 
-__version__ = "0.1.0"
 __all__ = ["AutopatchError", "explain", "install", "pin", "report", "status", "uninstall"]
-
-
-class AutopatchError(RuntimeError):
-    """A bad variable or pin, or a warning that AUTOPATCH_STRICT made an error."""
 
 
 def install() -> None:
@@ -47,13 +45,15 @@ def pin(kernel: object, /, **config: object) -> None:
 
     `kernel` is the kernel, or its name as "module.function", with shell-style wildcards if you like.
     """
-    from autopatch.core import stack
-    from autopatch.lifecycle import switch
-    from autopatch.patches.triton import pinning
+    from autopatch.core import log, stack
+    from autopatch.lifecycle import registry, switch
+    from autopatch.patches.triton.autotune_choice import pinning
 
     if switch.is_enabled():
         caller = stack.caller()
         pinning.pin(kernel, config, f"autopatch.pin at {caller.f_code.co_filename}:{caller.f_lineno}")
+        for message in registry.unhonoured():
+            log.suspect(message)
 
 
 def explain(setting: str) -> Explanation:

@@ -6,7 +6,8 @@ import argparse
 import json
 import sys
 
-from autopatch import AutopatchError, __version__
+from autopatch.core.about import __version__
+from autopatch.core.errors import AutopatchError
 
 
 def main(argv: list[str] | None = None) -> int:

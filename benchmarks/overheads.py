@@ -36,7 +36,7 @@ def recording(contender):
     import torch._dynamo
 
     from autopatch.core import events
-    from autopatch.patches.dynamo import compile_events
+    from autopatch.patches.dynamo import limit_report
 
     def compile_again():
         for size in range(2, 52):
@@ -45,7 +45,7 @@ def recording(contender):
     torch._dynamo.config.recompile_limit = 64
     function = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
     function(torch.ones(1))
-    steps = (compile_events, "_describe"), (compile_events, "_note_cause"), (events, "add")
+    steps = (limit_report, "_describe"), (limit_report, "_note_cause"), (events, "add")
     return ratio_for(steps, compile_again)
 
 
@@ -53,10 +53,10 @@ def first_call(contender):
     import torch._inductor.codecache
 
     from autopatch.core import cache_files
-    from autopatch.patches.inductor import cache_io
+    from autopatch.patches.inductor import inductor_cache_io
 
     model = torch.compile(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.LayerNorm(8)))
-    checks = (cache_files, "is_damaged"), (cache_io, "_rewrite_if_cut_off")
+    checks = (cache_files, "is_damaged"), (inductor_cache_io, "_rewrite_if_cut_off")
     return ratio_for(checks, lambda: model(torch.ones(4, 8)))
 
 

@@ -45,10 +45,15 @@ class Loader:
         return self.loader.create_module(spec)
 
     def exec_module(self, module: "Any") -> None:
-        load_autopatch().exec_watched_module(self.loader, module)
+        if switch := load_autopatch():
+            switch.exec_watched_module(self.loader, module)
+        else:
+            module.__loader__ = module.__spec__.loader = self.loader
+            self.loader.exec_module(module)
 
 
 def load_autopatch() -> "Any":
+    """None if the program has a module of its own by that name."""
     global armed
     from importlib import import_module
     from importlib.util import find_spec
@@ -56,6 +61,14 @@ def load_autopatch() -> "Any":
     if "autopatch" not in sys.modules and not find_spec("autopatch"):  # only this file's folder is on the path
         folder = os.path.dirname(os.path.abspath(__file__))
         sys.path.append(os.path.dirname(folder) if os.path.basename(folder) == "sitecustomize_hook" else folder)
+    spec = getattr(sys.modules["autopatch"], "__spec__", None) if "autopatch" in sys.modules else find_spec("autopatch")
+    folders = getattr(spec, "submodule_search_locations", None) or ()
+    if not any(os.path.isfile(os.path.join(place, "lifecycle", "switch.py")) for place in folders):
+        if armed:
+            hidden_by = getattr(spec, "origin", None) or "a module of that name"
+            import_module("logging").getLogger("autopatch").warning("autopatch: off, because %s hides it", hidden_by)
+        armed = False
+        return None
     switch = import_module("autopatch.lifecycle.switch")
     switch.install_for_hook()
     armed = False

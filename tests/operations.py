@@ -3,10 +3,11 @@
 import itertools
 
 import torch
+from simulated_device import graphed
 from torch._inductor import config as inductor
 from torch._inductor import cudagraph_trees
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_support import Backend, new_function, stub_graph, tuned
+from torch_support import Backend, new_function, tuned
 
 X = torch.ones(2)
 _keys = itertools.count()
@@ -45,16 +46,8 @@ def in_do_bench(during):
 
 
 def in_cuda_graph(during):
-    """As a custom op in a graph that threads share."""
-
-    def model(inputs):
-        if inputs[0][0] == 1:
-            during()
-        return [inputs[0] + 1]
-
-    graph = stub_graph(model)
-    graph.share()
-    assert graph(1)[0].tolist() == [2, 2]
+    """As a custom op in a graph that is warming up."""
+    assert graphed(lambda x: (during(), x + 1)[1])(1).tolist() == [2, 2]
 
 
 def reset():

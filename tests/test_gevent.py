@@ -5,10 +5,10 @@ import time
 
 import operations
 import pytest
+from simulated_device import graphed
 from support import code_to_call, fork, python, release
 from test_neighbours import all_works, limit, needs
 from torch._dynamo import config
-from torch_support import stub_graph
 
 pytestmark = pytest.mark.slow
 each_order = pytest.mark.parametrize(
@@ -51,9 +51,9 @@ def greenlets_and_threads_compile():
         jobs = [pool.spawn(operations.in_hook, int) for _ in range(3)] + [
             pool.spawn(operations.trace) for _ in range(3)
         ]
-        graph = stub_graph()
+        graph = graphed()
         answers = [pool.apply(graph, (value,)) for value in range(3)] + [graph(3)]
-        return in_greenlets, [job.get() for job in jobs], [answer[0][0].item() for answer in answers]
+        return in_greenlets, [job.get() for job in jobs], [answer[0].item() for answer in answers]
 
     operations.compile_()
     assert fork(worker)() == worker() == ([True] * 3, [None] * 6, [1, 2, 3, 4])

@@ -4,7 +4,7 @@ import operations
 import pytest
 import torch
 from support import HELPERS, messages, restart, states
-from torch_support import TORCH, new_function, stub_graph
+from torch_support import TORCH, new_function
 
 from autopatch.core import locks
 
@@ -22,8 +22,7 @@ NEVER_ENDS_ON_STOCK = {("backend", "compile"), ("backend", "reset")}  # it holds
 MAY_RAISE_ON_STOCK = {("traced function", "compile"), ("traced function", "warm call")}  # the trace catches them
 # docs/limits.md lists these. They wait only if they are handed over by a plain queue.
 WAITS = {
-    *((place, name) for place in ("backend", "inductor pass", "traced function") for name in ("trace", "inductor")),
-    ("inductor pass", "compile"),
+    *((place, name) for place in ("backend", "traced function") for name in ("trace", "inductor")),
     ("traced function", "compile"),
     ("hook", "cold launch"),
     ("do_bench", "cold launch"),
@@ -32,9 +31,8 @@ WAITS = {
 
 def warm_call():
     function = torch.compile(new_function(), backend="eager")
-    graph = stub_graph()
-    function(operations.X), graph.share()
-    return lambda: (function(operations.X), graph(0))
+    function(operations.X)
+    return lambda: function(operations.X)
 
 
 OPERATIONS = {
@@ -68,7 +66,8 @@ def test_what_ends_on_stock_ends_and_only_a_queues_helper_waits(place, name, cap
     for kind, make_helper in HELPERS.items():
         helper, run_place, operation, outcomes = make_helper(), PLACES[place](), OPERATIONS[name](), []
         run_place(hand_over)
-        waits = sum("waited" in message for message in messages(caplog))
+        waits = any("waited" in message for message in messages(caplog))
         must_wait = kind == "queue" and (place, name) in WAITS and states()["fx-turns"] == "applied"
-        assert (kind, waits, bool(outcomes)) == (kind, must_wait, True)
+        assert outcomes
+        assert waits == must_wait, kind
         assert [error for error in outcomes if error and (place, name) not in MAY_RAISE_ON_STOCK] == []

@@ -77,3 +77,13 @@ def test_the_hook_folder_arms_it_and_runs_the_other_sitecustomize(tmp_path):
     code = "import sitecustomize, _autopatch_hook; print(sitecustomize.__file__, _autopatch_hook.armed)"
     child = python(code, "-S", PYTHONPATH=f"{HOOK_FOLDER}:{HOOK_FOLDER}:{tmp_path}")
     assert child.stdout == f"theirs runs\n{tmp_path / 'sitecustomize.py'} True\n"
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("name", ["autopatch.py", "autopatch/__init__.py"])
+@pytest.mark.parametrize("imports", ["torch, autopatch", "autopatch, torch, triton"])
+def test_a_program_may_have_a_module_of_its_own_named_autopatch(libraries, name, imports):
+    (libraries / name).parent.mkdir(exist_ok=True)
+    (libraries / name).write_text("WHOSE = 'mine'")
+    child = python(f"import {imports}; print(autopatch.WHOSE, type(torch.__loader__).__name__)", cwd=libraries)
+    assert child.stdout.endswith("mine SourceFileLoader\n")

@@ -20,13 +20,15 @@ import pytest
 import sample_kernels
 import torch
 from operations import X
+from simulated_device import graphed
 from support import LONG, Pause, Task, is_blocked, messages, on_thread, restart, states, wait_until
 from torch._dynamo import config, convert_frame
-from torch_support import fake_gpu, new_function, per_context, stub_graph, tuned
+from torch_support import fake_gpu, new_function, per_context, tuned
 
 import autopatch
-from autopatch.core import devices, locks, scopes
-from autopatch.patches.dynamo import global_state
+from autopatch.core import locks, scopes
+from autopatch.patches import devices
+from autopatch.patches.dynamo import keep_global_state
 
 pytestmark = [pytest.mark.harmless, pytest.mark.slow]
 
@@ -73,7 +75,6 @@ def held():
 
 def everything_works():
     operations.compile_(), operations.trace(), operations.cold_launch()
-    assert stub_graph()(1)[0][0] == 2
     config.repro_level = 3
     assert (config.repro_level, torch.compiler.is_compiling()) == (3, False)
 
@@ -95,14 +96,15 @@ def kernel_load():
     return lambda: (vars(kernel).update(unloaded), kernel._init_handles())
 
 
-def own_graph():
-    graph = stub_graph()
+def replay():
+    graph = graphed()
     return lambda: graph(1)
 
 
-def shared_graph():
-    (graph := stub_graph()).share()
-    return lambda: graph(1)
+def synchronize():
+    torch._C._cuda_synchronize = int
+    restart()
+    return torch._C._cuda_synchronize
 
 
 def lazy_graph():
@@ -143,8 +145,8 @@ def around_a_trace():
 
 
 def around_inductor():
-    hollow(torch._inductor.compile_fx, "compile_fx")
-    return torch._inductor.compile_fx.compile_fx
+    hollow(torch._inductor.compile_fx, "_compile_fx_inner")
+    return torch._inductor.compile_fx._compile_fx_inner
 
 
 def submit_in_a_tuning():
@@ -171,19 +173,12 @@ def reset():
     return functools.partial(torch._dynamo.reset_code, operations.compile_.__code__)
 
 
-def graph_reset():
-    (graph := stub_graph()).share()
-    return lambda: (graph(1), torch._inductor.cudagraph_trees.reset_cudagraph_trees())
-
-
-SHORT = [cold_launch, warm_launch, kernel_load, own_graph, shared_graph, lazy_graph, assignment, reset, graph_reset]
+SHORT = [cold_launch, warm_launch, kernel_load, replay, synchronize, lazy_graph, assignment, reset]
 SHORT += [around_a_compile, around_a_cache_miss, around_a_trace, around_inductor, submit_in_a_tuning, stance, reporting]
 
 
 @pytest.mark.parametrize("prepare", SHORT)
 def test_thousands_of_signals_in_a_short_operation(prepare, caplog):
-    if prepare is graph_reset and sys.version_info[:2] == (3, 14):
-        pytest.skip("torch's own `with` leaks the lock of its tree managers (CPython issue 148874)")
     restart(AUTOPATCH_AUTOTUNE_WAIT=5)
     assert interrupt_often(prepare(), 3000) > 100
     HOLLOW.clear()
@@ -208,7 +203,7 @@ def test_a_signal_handler_that_stalls_a_short_lock_costs_its_helper_one_deadline
 
     locks.SHORT_WAIT = 0.1
     signal.signal(signal.SIGUSR1, wait_for_a_helper)
-    global_state._lock.guard(signal.raise_signal)(signal.SIGUSR1)
+    keep_global_state._lock.guard(signal.raise_signal)(signal.SIGUSR1)
     assert torch.get_default_dtype() == torch.float64
     assert len(messages(caplog)) == (states()["keep-global-state"] == "applied")
 

@@ -2,16 +2,12 @@
 
 import inspect
 import sys
-import threading
 from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
 import triton
-from support import Task, on_thread, release
-from torch.multiprocessing.reductions import StorageWeakRef
-
-from autopatch.patches.cudagraphs import pools
+from support import Task, release
 
 TORCH, TRITON = release("torch"), release("triton")
 per_context = pytest.mark.skipif(TORCH < (2, 12), reason="settings are process-wide up to torch 2.11")
@@ -135,50 +131,3 @@ def fake_gpu(on_load=lambda: None):
     )
     triton.runtime.driver.set_active(driver)
     return events
-
-
-TREES = []
-
-
-class Tree:
-    """Like a CUDA graph, each function writes every result into the same memory."""
-
-    def __init__(self, device):
-        self.graph, self.device, self.references, self.cold_threads = threading.Event(), device, [], set()
-        TREES.append(self)
-
-    def add_function(self, model, inputs, *args, **kwargs):
-        def replay(inputs):
-            assert self.graph is not None, "a replay after the shutdown"
-            for output, result in zip(outputs, model(inputs), strict=True):
-                output.untyped_storage().copy_(result.untyped_storage())
-            return list(outputs)
-
-        outputs = pools.warm_up_or_record(lambda: (self.cold_threads.add(threading.get_ident()), model(inputs))[1])
-        self.references += [StorageWeakRef(output.untyped_storage()) for output in outputs]
-        return replay, list(outputs)
-
-    def live_cudagraph_pool_storages_in_curr_execution(self):
-        return [reference.cdata for reference in self.references]
-
-    def shutdown(self):
-        self.graph, self.references = None, []
-
-
-def stub_graph(model=lambda inputs: [inputs[0] + 1], kind="inference"):
-    """torch's real callables and containers, over a Tree. Call the result with a number."""
-    from torch._inductor import cudagraph_trees as trees
-
-    def get_tree(container, *_):
-        container.tree_manager = container.tree_manager or Tree(container.device_index)
-        return container.tree_manager
-
-    trees.TreeManagerContainer.get_tree_manager = get_tree
-    facts = {"device_index": 0, "is_backward": False, "is_inference": kind == "inference"}
-    call = trees.cudagraphify_impl(model, [torch.ones(2)], (), **facts)
-
-    def graph(value):
-        return call([torch.full((2,), float(value))])
-
-    graph.share = lambda: (on_thread(graph, 0), graph(0))
-    return graph

@@ -2,41 +2,42 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial, update_wrapper
+from typing import Any
+
+import wrapt
+
+from .errors import Declined
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Wrapper = Callable[[Any, Any, Args, Kwargs], Any]  # wrapt's convention: (wrapped, instance, args, kwargs)
 
 _ABSENT = object()
 
 
-class NotNeeded(Exception):
-    """Upstream is right here."""
+def expect(owner: Any, *paths: str) -> Any:
+    """Declines unless each attribute, such as "Tracer.trace", exists. Returns the last one."""
+    for path in paths:
+        found = owner
+        for name in path.split("."):
+            if not hasattr(found, name):
+                raise Declined(f"{_name_of(found)}.{name} is missing")
+            found = getattr(found, name)
+    return found
 
 
-class Declined(Exception):
-    """Upstream lacks the shape that the patch expects."""
-
-
-class Untested(Declined):
-    """We have not tested the patch with this release. No cause for a warning."""
-
-
-def expect(owner: Any, *names: str) -> None:
-    for name in names:
-        if not hasattr(owner, name):
-            raise Declined(f"{_name_of(owner)}.{name} is missing")
-
-
-def expect_function(owner: Any, name: str, *leading_parameters: str) -> Any:
-    expect(owner, name)
-    function = getattr(owner, name)
+def expect_function(owner: Any, path: str, *leading_parameters: str) -> Any:
+    function = expect(owner, path)
     if not callable(function):
-        raise Declined(f"{_name_of(owner)}.{name} is not callable")
+        raise Declined(f"{_name_of(owner)}.{path} is not callable")
     if leading_parameters:
-        found = tuple(inspect.signature(function).parameters)
+        found = tuple(inspect.signature(inspect.unwrap(function)).parameters)
+        found = found[1:] if found[:1] in (("self",), ("cls",)) else found
         if found[: len(leading_parameters)] != leading_parameters:
-            raise Declined(f"{_name_of(owner)}.{name} takes {found}, not {leading_parameters}")
+            raise Declined(f"{_name_of(owner)}.{path} takes {found}, not {leading_parameters}")
     return function
 
 
@@ -44,79 +45,98 @@ def _name_of(owner: Any) -> str:
     return str(getattr(owner, "__name__", type(owner).__name__))
 
 
-class Change(NamedTuple):
-    """Our one replacement of an attribute."""
-
-    owner: Any
-    name: str
-    before: Any
-    value: Any
-    source: object  # a second patch may ask for this very replacement, and for no other
-    patches: set[str]  # those that need it now
-
-
-changes: dict[tuple[int, str], Change] = {}
-bypassed: dict[str, str] = {}  # by patch: how another library gets round it
-
-
 class Edits:
     """Every change that one patch has made."""
 
-    def __init__(self, patch: str) -> None:
-        self.patch = patch
+    def __init__(self) -> None:
+        self.is_on = [True]  # empty once undone. It is a list so that wrapt can test it without running our code
+        self.changed: list[tuple[Any, str]] = []  # each attribute's owner and name
+        self.groundwork: list[Edits] = []
+        self.bypassed = ""  # how another library gets round the patch
         self._undo: list[Callable[[], object]] = []
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
 
     def undo(self) -> None:
-        bypassed.pop(self.patch, None)
+        self.is_on.clear()
+        self.changed.clear()
+        self.groundwork.clear()
+        self.bypassed = ""
         while self._undo:
             self._undo.pop()()
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute of a module or class."""
-        self._join(Change(owner, name, vars(owner).get(name, _ABSENT), value, value, set()))
+        self.on_undo(partial(_take_out, owner, name, value, name in vars(owner), vars(owner).get(name)))
+        self.changed.append((owner, name))
+        setattr(owner, name, value)
 
-    def replacing(self, owner: Any, name: str, *, hot: bool = False) -> Callable[[Any], Any]:
-        """Decorate a function to put it in place of `owner.name`, under the old name and signature.
+    def wrap(self, owner: Any, path: str, wrapper: Wrapper, *leading_parameters: str) -> None:
+        """Put a wrapper around a function or method. Wrappers of one function stack, the latest outermost."""
+        expect_function(owner, path, *leading_parameters)
+        owner, name = _resolve(owner, path)
+        self.set(owner, name, wrapt.FunctionWrapper(inspect.getattr_static(owner, name), wrapper, self.is_on))
 
-        The result's `patches` are those that use it. With none left it passes calls through, since we cannot take
-        it out from beneath another library's wrapper. A `hot` function sees to that itself, and saves a call.
+    def replacing(self, owner: Any, path: str, *leading_parameters: str) -> Callable[[Any], Any]:
+        """A decorator that installs a plain function: for warm paths, and for functions that get pickled or traced.
+
+        The function calls its own `__wrapped__`. It must only pass the call on once `is_on` is empty,
+        because we cannot take it out from beneath another library's wrapper.
         """
-        stock = getattr(owner, name)
-        patches = set[str]()
+        beneath = expect_function(owner, path, *leading_parameters)
 
-        def replace(wrapper: Any) -> Any:
-            def unless_undone(*args: Any, **kwargs: Any) -> Any:
-                return (wrapper if patches else stock)(*args, **kwargs)
-
-            new: Any = functools.update_wrapper(wrapper if hot else unless_undone, stock)
-            new.patches = patches
-            return self._join(Change(owner, name, vars(owner).get(name, _ABSENT), new, wrapper.__code__, patches))
+        def replace(function: Any) -> Any:
+            self.set(*_resolve(owner, path), update_wrapper(function, beneath))
+            return function
 
         return replace
 
-    def _join(self, wanted: Change) -> Any:
-        key = id(wanted.owner), wanted.name
-        change = changes.get(key, wanted)
-        if change.source is not wanted.source:
-            raise Declined(f"{_name_of(change.owner)}.{change.name} is already replaced, for {min(change.patches)}")
-        if change is wanted:
-            setattr(change.owner, change.name, change.value)
-            changes[key] = change
-        if self.patch not in change.patches:
-            change.patches.add(self.patch)
-            self.on_undo(functools.partial(self._leave, change))
-        return change.value
+    def share(self, install: Callable[..., object], *targets: Any) -> None:
+        """Use groundwork that several patches need. The first calls `install`, and the last to end undoes it."""
+        key = (install, *map(id, targets))
+        is_first = key not in _groundwork
+        groundwork, users = _groundwork.setdefault(key, (Edits(), set()))
+        if self not in users:
+            users.add(self)
+            self.groundwork.append(groundwork)
+            self.on_undo(partial(_stop_sharing, key, self))
+        if is_first:
+            install(*targets, groundwork)
 
-    def _leave(self, change: Change) -> None:
-        owner, name, before, value, _, patches = change
-        patches.remove(self.patch)
-        if patches:
-            return
-        del changes[id(owner), name]
-        if vars(owner).get(name) is value and before is _ABSENT:
-            delattr(owner, name)
-        elif vars(owner).get(name) is value:
-            setattr(owner, name, before)
+
+_groundwork: dict[tuple[Any, ...], tuple[Edits, set[Edits]]] = {}
+
+
+def _stop_sharing(key: tuple[Any, ...], user: Edits) -> None:
+    groundwork, users = _groundwork[key]
+    users.remove(user)
+    if not users:
+        del _groundwork[key]
+        groundwork.undo()
+
+
+def _resolve(owner: Any, path: str) -> tuple[Any, str]:
+    parent, _, name = path.rpartition(".")
+    return expect(owner, parent) if parent else owner, name
+
+
+def _take_out(owner: Any, name: str, value: Any, was_there: bool, before: Any) -> None:
+    if _is_layer(value) and was_there:
+        before = value.__wrapped__  # a wrapper that lay beneath this one may have left since
+    above = vars(owner).get(name, _ABSENT)
+    if above is value and was_there:
+        setattr(owner, name, before)
+    elif above is value:
+        delattr(owner, name)
+    while above is not value and _is_layer(above):
+        if above.__wrapped__ is value:
+            above.__wrapped__ = value.__wrapped__
+        above = above.__wrapped__
+
+
+def _is_layer(function: Any) -> bool:
+    """Whether it looks up `__wrapped__` at each call, so that what lies beneath it can be exchanged."""
+    if issubclass(type(function), wrapt.FunctionWrapper):
+        return True
+    return inspect.isfunction(function) and "__wrapped__" in function.__code__.co_names

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _thread
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable
@@ -80,24 +79,16 @@ class Activity(NamedTuple):
     advice: str  # for the warning after the deadline
 
 
-class _Thread(threading.local):
-    # Holders that outlasted a deadline of this thread. It may be their helper, so it does not wait for them again.
-    overdue: frozenset[tuple[str, int]] = frozenset()
-
-
-_this_thread = _Thread()
-
-
 class Hold(Scope):
     """Holds one lock around other people's code. Acquire it inside `run`, which releases it whatever happens.
 
     The holder's helpers, and nested calls, do not wait for it. They take an inner lock instead, one at a time.
     """
 
-    def __init__(self, activity: Activity, subject: object = None) -> None:
+    def __init__(self, activity: Activity) -> None:
         super().__init__({})
         self.activity = activity
-        self.subject = subject  # for a waiter's `deadline`
+        self.outwaited: set[int] = set()  # threads that gave up waiting for this. They may be helpers that we missed
         self.since = 0.0
         self._lock = _NEVER_HELD
 
@@ -112,7 +103,6 @@ class Hold(Scope):
             except RuntimeError:  # we never got it
                 pass
             self._lock = _NEVER_HELD
-            self.subject = None
             here.scopes = still_open(here.scopes)
 
     def acquire(self, lock: Lock) -> bool:
@@ -139,9 +129,8 @@ class Hold(Scope):
         began = time.monotonic()
         while True:
             holder = self._lock.holder or self  # none yet, for an instant
-            identity = holder.activity.name, holder.thread
             deadline = self.activity.deadline(holder)
-            if holder.values and (not deadline or identity in _this_thread.overdue):
+            if holder.values and (not deadline or self.thread in holder.outwaited):
                 return False
             if self._lock.acquire(True, _POLL):
                 return True
@@ -150,7 +139,7 @@ class Hold(Scope):
             if is_overdue or now - began >= _MOST_HOLDERS * max(deadline, _POLL):
                 break
         if deadline:
-            _this_thread.overdue |= {identity}
+            holder.outwaited.add(self.thread)
             log.warn_once(
                 f"a {self.activity.name} waited {deadline:g} s for another thread's {holder.activity.name}, "
                 f"and went on without it. {self.activity.advice}",

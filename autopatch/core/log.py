@@ -6,7 +6,7 @@ import logging
 import sys
 from collections.abc import Hashable, Iterable
 
-from autopatch import AutopatchError
+from .errors import AutopatchError
 
 logger = logging.getLogger("autopatch")
 strict = False

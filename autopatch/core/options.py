@@ -1,12 +1,9 @@
-"""What the user asked for: the AUTOPATCH_* variables, parsed and checked."""
+"""What the user asked for: the values of the AUTOPATCH_* variables."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
-
-from autopatch import AutopatchError
+from typing import NamedTuple
 
 from .log import did_you_mean, warn_once
 
@@ -93,32 +90,6 @@ def setting_name(module: str, key: str) -> str:
 
 
 VARIABLES = tuple(map(variable_for, Options._fields))
-
-
-def parse(patch_names: Collection[str], environ: Mapping[str, str] = os.environ) -> Options:
-    values: dict[str, Any] = {}
-    for field, variable in zip(Options._fields, VARIABLES, strict=True):
-        if text := tidy(environ.get(variable, "")):
-            from .option_values import parse_value
-
-            try:
-                values[field] = parse_value(field, text, patch_names)
-            except ValueError as error:
-                raise AutopatchError(f"{variable}={text!r} is not valid: {error}") from None
-        if values.get("enabled") is False:
-            return Options(enabled=False)
-    return Options(**values)
-
-
-def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
-    """A message for each AUTOPATCH_* name that means nothing."""
-    return [
-        f"{name} is not a variable that autopatch knows.{did_you_mean(name.upper(), VARIABLES)}"
-        for name, value in environ.items()
-        if name.upper().startswith("AUTOPATCH_") and name not in VARIABLES and value.strip()
-    ]
-
-
 as_read: dict[str, str] = {}  # the variables that were set when `current` was parsed
 
 

@@ -7,9 +7,8 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from autopatch import AutopatchError
-
 from . import options
+from .errors import AutopatchError
 
 
 class _Launcher(NamedTuple):

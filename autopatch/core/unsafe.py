@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import FrameType, FunctionType
 from typing import Any
 
 from . import versions
@@ -44,6 +45,7 @@ def swap_code(function: Any, donor: Any, edits: Edits) -> None:
     """For a function that dynamo knows by identity and that modules import by name: a new one would miss both."""
     stock = function.__code__
     function.__code__ = donor.__code__
+    edits.changed.append((sys.modules[function.__module__], function.__name__))
     edits.on_undo(lambda: setattr(function, "__code__", stock))
 
 
@@ -51,18 +53,17 @@ def add_properties(instance: Any, edits: Edits, **members: Any) -> None:
     """For one module or config entry whose attribute upstream assigns directly: only its class can see that."""
     stock = type(instance)
     instance.__class__ = type(stock.__name__, (stock,), members)
+    edits.changed += [(instance, name) for name in members if not name.startswith("__")]
     edits.on_undo(lambda: setattr(instance, "__class__", stock))
 
 
-def watch_increments(on_increment: Callable[[], None]) -> Callable[[object, str], None]:
-    """For a counter that upstream raises with `+=`, in closures that exist already. The result arms one."""
+def calling_from(frame: FrameType) -> Callable[..., Any]:
+    """A function that calls `(function, args, kwargs)` under that frame's module, file and line, for C warnings."""
+    code = _CALL.replace(co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno or 0)
+    return FunctionType(code, frame.f_globals)
 
-    class Watched(int):
-        def __add__(self, other: int) -> int:
-            on_increment()
-            return Watched(int(self) + other)
 
-    return lambda owner, name: setattr(owner, name, Watched(getattr(owner, name)))
+_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 
 class PassesForContextVar:

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import NamedTuple
 
-from .edits import Untested
+from .errors import Untested
 
 
 def release(version: object) -> tuple[int, ...]:
@@ -47,6 +47,7 @@ SETTINGS_PER_PROCESS = Span("torch", last="2.11")
 SHARED_COMPILE_METRICS = Span("torch", last="2.10")
 SHARED_FRAME_COUNT = Span("torch", "2.12", "2.14")
 SHARED_TRACING_FLAGS = Span("torch", last="2.15")
+RESET_FREES_WHAT_IS_IN_USE = Span("torch", last="2.15")
 DEVICE_GUARD_DIES_WITH_THREAD = Span("torch", "2.10", "2.11")
 CUDA_GRAPHS_ON_ONE_THREAD = Span("torch", last="2.12")
 STASH_DROPS_A_REFERENCE = Span("torch", last="2.11")

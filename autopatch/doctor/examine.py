@@ -15,10 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from autopatch import AutopatchError, __version__
 from autopatch.core import options
-from autopatch.lifecycle import allocator_conf
-from autopatch.lifecycle.catalog import NAMES
+from autopatch.core.about import __version__
+from autopatch.core.errors import AutopatchError
+from autopatch.lifecycle import allocator_conf, variables
 
 from .probes import ENV_LIMIT, PROBES
 
@@ -30,7 +30,7 @@ _IS_ARMED = "import sys; print(getattr(sys.modules.get('_autopatch_hook'), 'arme
 def examine(progress: Callable[[int, int], None]) -> dict[str, Any]:
     problems: list[str] = []
     try:
-        chosen = options.parse(NAMES)
+        chosen = variables.parse()
     except AutopatchError as error:
         chosen = options.Options()
         problems.append(f"{error}. Correct or unset it: `import torch` fails until you do.")

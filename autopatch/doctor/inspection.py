@@ -13,10 +13,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from autopatch import AutopatchError, __version__, status
 from autopatch.core import versions
+from autopatch.core.about import __version__
+from autopatch.core.errors import AutopatchError
 from autopatch.lifecycle import allocator_conf
 from autopatch.lifecycle.catalog import PATCHES
+from autopatch.lifecycle.switch import status
 
 from . import machine
 
@@ -66,8 +68,8 @@ def _load(findings: dict[str, Any]) -> None:
             import_module(name)
     for name in ("triton", "wrapt"):
         findings["versions"][name] = getattr(sys.modules.get(name), "__version__", None)
-    if sys.modules.get("autopatch.patches.config.environment"):
-        sys.modules["autopatch.patches.config.environment"].check_before_compile()
+    if sys.modules.get("autopatch.patches.config.settings_env"):
+        sys.modules["autopatch.patches.config.settings_env"].check_before_compile()
 
 
 def _allocator_errors(torch: Any) -> list[str]:

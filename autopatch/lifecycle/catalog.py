@@ -1,4 +1,7 @@
-"""Every patch, declared once. docs/patches.md and the tests' lists are made from this; no patch's code is loaded."""
+"""Every patch, declared once. docs/patches.md and the tests' lists are made from this; no patch's code is loaded.
+
+A patch's code is the file or folder that bears its name. Where patches wrap one function, the later lies outside.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from autopatch.core import options, versions
 
 
 class Step(NamedTuple):
-    function: str  # "module:function" under `autopatch.patches`; with no function, `apply`
+    function: str  # in the patch's module, or as "submodule.function". With a leading dot, under `autopatch.patches`
     modules: tuple[str, ...]  # it runs once all of these have, and gets the first
 
 
@@ -26,12 +29,14 @@ class Mode(NamedTuple):
 
 class Patch(NamedTuple):
     name: str
+    folder: str  # under `autopatch.patches`
     purpose: str
-    changes: str  # upstream's names, for the reader
     steps: tuple[Step, ...]
     needed: versions.Span | Mode | None = None  # if not always. Elsewhere its code is not even loaded
     requires: str | None = None
     is_opt_in: bool = False  # it has to guess, so it needs AUTOPATCH_ENABLE
+    tested_only: bool = False  # it depends on upstream's control flow, so it stands aside on an untested release
+    honours: Mode | None = None  # if it stands aside while this is on, the user must hear of it
 
     def why_disabled(self, chosen: options.Options) -> str:
         """Empty if it is not."""
@@ -50,314 +55,255 @@ class Patch(NamedTuple):
         return ""
 
 
-def on(function: str, *modules: str) -> tuple[Step, ...]:
-    return (Step(function, modules),)
+def on(*modules: str, do: str = "apply") -> tuple[Step, ...]:
+    return (Step(do, modules),)
 
 
 CONFIG = "torch.utils._config_module"
-CONVERT_FRAME = "torch._dynamo.convert_frame"
+FRAMES = "torch._dynamo.convert_frame", "torch._dynamo"  # all that wrap a frame's compile wait for the same modules
 HEURISTICS = "torch._inductor.runtime.triton_heuristics"
 SYMBOLIC_TRACE = "torch.fx._symbolic_trace"
 COMPILE_FX = "torch._inductor.compile_fx"
 CODECACHE = "torch._inductor.codecache"
+PASSES = "torch._inductor.fx_passes"
 TREES = "torch._inductor.cudagraph_trees"
-FRAMES = "CatchErrorsWrapper.__call__, ConvertFrameAssert.__call__"
-HELPERS = "Thread.start, Thread._bootstrap_inner, ThreadPoolExecutor.submit"
-CAPTURES = f"CUDAGraphTreeManager.__init__, run_eager, record_function, {HELPERS}"
-TUNING_STEPS = (
-    "CachingAutotuner.precompile, autotune_to_one_config, _combo_sequential_autotune, coordinate_descent_tuning, "
-    f"_coordinate_descent_tuning, {HELPERS}"
-)
-LAUNCHES = "Autotuner.run, warmup, prune_configs, check_disk_cache, _bench, configs_timings, __getitem__"
+INDUCTORS_CHOICES = Mode("inductor pins, AUTOPATCH_RECORD, AUTOPATCH_UNPINNED or spmd", pins.reach_inductor)
 
 PATCHES = (
-    Patch(
-        "own-frames",
-        "dynamo never compiles autopatch's own code",
-        "trace_rules.SKIP_DIRS",
-        on("dynamo.own_frames", "torch._dynamo.trace_rules"),
-    ),
+    Patch("own-frames", "dynamo", "dynamo never compiles autopatch's own code", on("torch._dynamo.trace_rules")),
     Patch(
         "deferred-errors",
+        "dynamo",
         "errors found at import are raised later",
-        f"torch._dynamo.optimize, {LAUNCHES}",
-        on("dynamo.deferred_errors", "torch._dynamo") + on("triton.autotuner:wrap", "triton"),
+        on("torch._dynamo") + on("triton", do="apply_to_triton"),
     ),
     Patch(
-        "settings-store",
-        "main-thread settings reach every thread",
-        "user_override, install_config_module, ConfigModule.patch, get_hash, _get_dict, _make_closure_patcher",
-        on("config.config_modules", CONFIG),
-        versions.SETTINGS_PER_CONTEXT,
+        "settings-store", "config", "main-thread settings reach every thread", on(CONFIG), versions.SETTINGS_PER_CONTEXT
     ),
     Patch(
         "settings-threads",
+        "config",
         "threads and pool tasks inherit settings",
-        HELPERS,
-        on("config.threads:apply_for_torch", CONFIG) + on("config.threads:apply_for_triton", "triton"),
+        on(CONFIG) + on("triton", do="apply_to_triton"),
     ),
-    Patch(
-        "settings-compile",
-        "one compile sees one set of values",
-        f"{FRAMES}, CatchErrorsWrapper.__init__, __deepcopy__, _compile_fx_inner",
-        on("dynamo.frames:for_settings", CONVERT_FRAME, CONFIG, "torch._dynamo.config")
-        + on("inductor.entry_points:for_settings", COMPILE_FX, CONFIG),
-        versions.SETTINGS_PER_CONTEXT,
-        requires="settings-store",
-    ),
-    Patch(
-        "settings-env",
-        "limits come from the environment",
-        "env_value_default, install_config_module, ConfigModule.__setattr__",
-        on("config.environment", CONFIG),
-    ),
+    Patch("settings-env", "config", "limits come from the environment", on(CONFIG)),
     Patch(
         "settings-children",
+        "config",
         "spawned processes inherit assignments",
-        "env_value_default, install_config_module, spawn.get_preparation_data, prepare",
-        on("config.children", CONFIG)
-        + on("config.children:wrap_start", "multiprocessing.spawn", CONFIG)
-        + on("config.children:wrap_start", "joblib.externals.loky.backend.spawn", "joblib", CONFIG)
-        + on("config.children:wrap_start", "loky.backend.spawn", "loky", CONFIG),
+        on(CONFIG)
+        + on("multiprocessing.spawn", CONFIG, do="wrap_spawn")
+        + on("joblib.externals.loky.backend.spawn", "joblib", CONFIG, do="wrap_spawn")
+        + on("loky.backend.spawn", "loky", CONFIG, do="wrap_spawn"),
         requires="settings-env",
     ),
     Patch(
-        "keep-global-state",
-        "a compile keeps others' dtype changes",
-        f"{FRAMES}, torch._C._set_default_dtype, _set_default_tensor_type, _set_float32_matmul_precision, "
-        f"_set_cublas_allow_tf32, _set_fp32_precision_setter, _set_deterministic_algorithms, {HELPERS}",
-        on("dynamo.frames:for_global_state", CONVERT_FRAME),
-    ),
-    Patch(
-        "keep-random-streams",
-        "a compile does not rewind others' draws",
-        "random.setstate, torch.set_rng_state, torch.cuda.set_rng_state, call_random_fn, initialize_lazy_module, "
-        f"invoke_and_store_as_constant, pad_mm._should_pad, _should_pad_bench, {FRAMES}, {HELPERS}",
-        on("dynamo.frames:for_random_streams", CONVERT_FRAME, "torch._dynamo")
-        + on("dynamo.random_streams:wrap_inductors_draws", "torch._inductor.fx_passes.pad_mm"),
-        is_opt_in=True,
-    ),
-    Patch(
-        "compile-once",
-        "threads that miss together compile once",
-        f"{FRAMES}, compute_cache_size, get_guard_fail_reason, CheckFunctionManager.invalidate, _set_lru_cache",
-        on("dynamo.frames:for_compile_once", CONVERT_FRAME, "torch._dynamo.guards"),
-    ),
-    Patch(
-        "safe-reset",
-        "reset() does not crash other threads' calls",
-        f"reset_code, _TorchDynamoContext.__init__, {FRAMES}",
-        on("dynamo.frames:for_resets", "torch._dynamo", CONVERT_FRAME, "torch._dynamo.guards"),
-        requires="compile-once",
-    ),
-    Patch(
-        "stance-blocks",
-        "a worker's set_stance block is its own",
-        "set_stance.__enter__, __exit__, _set_stance, _stance, _callback_from_stance, _get_error_on_graph_break, "
-        f"_set_error_on_graph_break, _engine_run_backward, {HELPERS}",
-        on("dynamo.stances", "torch._dynamo.decorators", "torch._dynamo.eval_frame")
-        + on("dynamo.stances:apply_to_graph_breaks", "torch._dynamo.utils"),
-    ),
-    Patch(
-        "limit-report",
-        "compiles are reported, and a limit hit explained",
-        f"exceeds_recompile_limit, SkipFrame.__init__, {FRAMES}, _compile_fx_inner",
-        on("dynamo.frames:for_report", CONVERT_FRAME) + on("inductor.entry_points:for_report", COMPILE_FX),
-    ),
-    Patch(
-        "fullgraph-count",
-        "threads keep off each other's frame count",
-        "set_fullgraph_compiled_frame_count",
-        on("compat.fullgraph_count", "torch._dynamo.eval_frame"),
-        versions.SHARED_FRAME_COUNT,
-    ),
-    Patch(
-        "dynamic-option",
-        "dynamic= holds for the calling thread alone",
-        f"ConfigModule._make_closure_patcher, user_override, {HELPERS}",
-        on("compat.dynamic_option", CONFIG, "torch._dynamo.eval_frame"),
-        versions.SETTINGS_PER_PROCESS,
-    ),
-    Patch(
-        "compile-metrics",
-        "a first backward can overlap other compiles",
-        f"_METRICS_CONTEXT, {HELPERS}",
-        on("compat.compile_metrics", "torch._dynamo.utils"),
-        versions.SHARED_COMPILE_METRICS,
-    ),
-    Patch(
         "tracing-flags",
+        "compat",
         "is_compiling() and its kin are per thread",
-        "is_compiling, is_exporting, is_fx_tracing, is_fx_symbolic_tracing, _compile_session_context, Tracer.trace, "
-        + HELPERS,
-        on("compat.tracing_flags:apply_to_compiler", "torch.compiler")
-        + on("compat.tracing_flags:apply_to_fx", SYMBOLIC_TRACE),
+        on("torch.compiler") + on(SYMBOLIC_TRACE, do="apply_to_fx"),
         versions.SHARED_TRACING_FLAGS,
     ),
     Patch(
         "fx-turns",
+        "fx",
         "an FX trace does not disturb other threads",
-        f"Tracer.trace, _Patcher.patch_method, _MakefxTracer._trace_inner, _disable_current_modes, {FRAMES}, {HELPERS}",
-        on("fx.tracer:for_lock", SYMBOLIC_TRACE)
-        + on("fx.tracer:for_exports", "torch.fx.experimental.proxy_tensor")
-        + on("dynamo.frames:for_tracing_lock", CONVERT_FRAME),
-    ),
-    Patch(
-        "inductor-turns",
-        "threads can call inductor directly",
-        "compile_fx, _compile_fx_inner, _AutogradBackwardCompiler.get_or_compile",
-        on("inductor.entry_points:for_lock", COMPILE_FX)
-        + on("inductor.entry_points:for_backward", "torch._functorch._aot_autograd.runtime_wrappers"),
-        requires="fx-turns",
+        on(SYMBOLIC_TRACE)
+        + on("torch.fx.experimental.proxy_tensor", do="apply_to_exports")
+        + on(*FRAMES, do="apply_to_compiles"),
+        tested_only=True,
     ),
     Patch(
         "fx-lazy-code",
+        "fx",
         "threads can first call a graph together",
-        f"_LazyGraphModule._real_recompile, {HELPERS}",
-        on("fx.lazy_graphs", "torch.fx._lazy_graph_module"),
+        on("torch.fx._lazy_graph_module"),
+        tested_only=True,
+    ),
+    Patch(
+        "settings-compile",
+        "dynamo",
+        "one compile sees one set of values",
+        on(*FRAMES) + on(COMPILE_FX, do="apply_to_inductor"),
+        versions.SETTINGS_PER_CONTEXT,
+        requires="settings-store",
+    ),
+    Patch(
+        "limit-report",
+        "dynamo",
+        "compiles are reported, and a limit hit explained",
+        on(*FRAMES) + on(COMPILE_FX, do="apply_to_inductor"),
+    ),
+    Patch("keep-global-state", "dynamo", "a compile keeps others' dtype changes", on(*FRAMES), tested_only=True),
+    Patch("compile-once", "dynamo", "threads that miss together compile once", on(*FRAMES), tested_only=True),
+    Patch(
+        "safe-reset",
+        "compat",
+        "reset() does not crash other threads' calls",
+        on(*FRAMES),
+        versions.RESET_FREES_WHAT_IS_IN_USE,
+    ),
+    Patch(
+        "keep-random-streams",
+        "dynamo",
+        "a compile does not rewind others' draws",
+        on(*FRAMES) + on(f"{PASSES}.pad_mm", do="apply_to_inductor"),
+        is_opt_in=True,
+        tested_only=True,
+        honours=Mode("AUTOPATCH_ENABLE=keep-random-streams", lambda: True),
+    ),
+    Patch(
+        "stance-blocks",
+        "dynamo",
+        "a worker's set_stance block is its own",
+        on("torch._dynamo.decorators", "torch._dynamo.eval_frame")
+        + on("torch._dynamo.utils", do="apply_to_graph_breaks"),
+        tested_only=True,
+    ),
+    Patch(
+        "fullgraph-count",
+        "compat",
+        "threads keep off each other's frame count",
+        on("torch._dynamo.eval_frame"),
+        versions.SHARED_FRAME_COUNT,
+    ),
+    Patch(
+        "dynamic-option",
+        "compat",
+        "dynamic= holds for the calling thread alone",
+        on(CONFIG, "torch._dynamo.eval_frame"),
+        versions.SETTINGS_PER_PROCESS,
+    ),
+    Patch(
+        "compile-metrics",
+        "compat",
+        "a first backward can overlap other compiles",
+        on("torch._dynamo.utils"),
+        versions.SHARED_COMPILE_METRICS,
     ),
     Patch(
         "fake-device-guard",
+        "compat",
         "a compile outlives an earlier one's thread",
-        "_ensureCUDADeviceGuardSet",
-        on("compat.fake_device_guard", "torch._subclasses.fake_tensor"),
+        on("torch._subclasses.fake_tensor"),
         versions.DEVICE_GUARD_DIES_WITH_THREAD,
     ),
     Patch(
-        "cudagraph-threads",
-        "reduce-overhead works on any thread",
-        f"cudagraph_trees.get_obj, {CAPTURES}",
-        on("compat.cudagraph_threads", TREES),
-        versions.CUDA_GRAPHS_ON_ONE_THREAD,
-    ),
-    Patch(
-        "cudagraph-sharing",
-        "each caller of a CUDA graph gets its answer",
-        "cudagraphify_impl, reset_cudagraph_trees, GenerationTracker.generation, clear, get_curr_generation, "
-        + CAPTURES,
-        on("cudagraphs.sharing", TREES),
-    ),
-    Patch(
-        "capture-turns",
-        "a capture and a tuning do not overlap",
-        f"torch.cuda.graph.__enter__, __exit__, CachingAutotuner.bench, {CAPTURES}",
-        on("cudagraphs.captures", "torch.cuda.graphs")
-        + on("cudagraphs.cold_steps:wrap", TREES)
-        + on("inductor.autotuner:for_captures", HEURISTICS),
-    ),
-    Patch(
-        "inductor-autotune-lock",
-        "inductor's autotuner is safe from threads",
-        TUNING_STEPS,
-        on("inductor.autotuner", HEURISTICS),
+        "inductor-turns",
+        "inductor",
+        "threads can call inductor directly",
+        on(f"{PASSES}.pre_grad")
+        + on(f"{PASSES}.joint_graph")
+        + on(f"{PASSES}.post_grad")
+        + on(f"{PASSES}.freezing_patterns")
+        + on("torch._functorch._aot_autograd.runtime_wrappers", do="apply_to_backward"),
+        requires="fx-turns",
+        tested_only=True,
     ),
     Patch(
         "late-compile",
+        "inductor",
         "threads can compile after main has returned",
-        "async_compile.ThreadPoolExecutor, select_algorithm.ThreadPoolExecutor, AsyncCompile.use_process_pool",
-        on("inductor.late_compile:import_pools_in_time", "torch")
-        + on("inductor.late_compile:apply_to_async_compile", "torch._inductor.async_compile")
-        + on("inductor.late_compile:apply_to_select_algorithm", "torch._inductor.select_algorithm"),
+        on("torch")
+        + on("torch._inductor.async_compile", do="apply_to_async_compile")
+        + on("torch._inductor.select_algorithm", do="apply_to_select_algorithm"),
     ),
     Patch(
-        "autotune-choice",
-        "pins, recording and agreement between ranks",
-        LAUNCHES,
-        on("triton.autotuner:for_choice", "triton"),
+        "cudagraph-sharing",
+        "cudagraphs",
+        "each caller of a CUDA graph gets its answer",
+        on(TREES) + on(COMPILE_FX, TREES, do="apply_to_compile_fx") + on(TREES, do=".compat.copied_outputs.apply"),
+        tested_only=True,
     ),
     Patch(
-        "autotune-lock",
-        "Triton's autotuner is safe from threads",
-        f"{LAUNCHES}, nargs, restore_copies, best_config, bench_time, serialized, triton.testing.do_bench, {HELPERS}",
-        on("triton.autotuner:for_lock", "triton"),
+        "cudagraph-threads",
+        "compat",
+        "reduce-overhead works on any thread",
+        on(TREES),
+        versions.CUDA_GRAPHS_ON_ONE_THREAD,
     ),
     Patch(
-        "autotune-fast-path",
-        "a warm launch does less work than stock",
-        LAUNCHES,
-        on("triton.autotuner:for_fast_path", "triton"),
-        requires="autotune-lock",
-    ),
-    Patch(
-        "parallel-compile",
-        "a cold kernel's configs compile in parallel",
-        f"{LAUNCHES}, JITFunction.compile",
-        on("triton.autotuner:for_parallel_compile", "triton"),
-    ),
-    Patch(
-        "quick-timing",
-        "a grid is timed in a tenth of the time",
-        f"{LAUNCHES}, triton.testing.do_bench",
-        on("triton.autotuner:for_quick_timing", "triton"),
+        "capture-turns",
+        "cudagraphs",
+        "a tuning or synchronize waits for a capture",
+        on("torch") + on(HEURISTICS, do="apply_to_inductor"),
+        tested_only=True,
     ),
     Patch(
         "inductor-pins",
+        "inductor",
         "pins with no key hold under torch.compile",
-        "TritonHOPifier.call_triton_kernel, FxGraphHashDetails.__init__",
-        on("inductor.user_kernels", "torch._higher_order_ops.triton_kernel_wrap")
-        + on("inductor.graph_keys", CODECACHE),
+        on("torch._higher_order_ops.triton_kernel_wrap") + on(CODECACHE, do="apply_to_keys"),
+        tested_only=True,
+        honours=Mode("pins under torch.compile", lambda: pins.exist()),
     ),
     Patch(
         "inductor-choice",
+        "inductor",
         "pins, recording and agreement in inductor",
-        f"{TUNING_STEPS}, check_autotune_cache, PersistentCache.lookup, TritonScheduling.benchmark_codegened_module, "
-        "Scheduler.speedup_by_fusion, get_cached_should_pad, is_padded_faster, MultiKernelCall.load_cache, "
-        "benchmark_sub_kernels, FxGraphHashDetails.__init__, CompiledFxGraph.__init__, "
-        "GuardedCache.iterate_over_candidates, may_ban_benchmarking",
-        on("inductor.autotuner:for_choice", HEURISTICS)
-        + on("inductor.timings:for_templates", CODECACHE)
-        + on("inductor.timings:for_fusions", "torch._inductor.codegen.triton")
-        + on("inductor.timings:for_fusion_order", "torch._inductor.scheduler")
-        + on("inductor.timings:for_padding", "torch._inductor.fx_passes.pad_mm")
-        + on("inductor.timings:for_multi_kernels", "torch._inductor.codegen.multi_kernel")
-        + on("inductor.cached_graphs:check_cached", CODECACHE, "torch._inductor.output_code")
-        + on("inductor.uncovered:warn_of_timings", "torch._inductor.runtime.benchmarking"),
-        Mode("inductor pins, AUTOPATCH_RECORD, AUTOPATCH_UNPINNED or spmd", pins.reach_inductor),
+        on(HEURISTICS)
+        + on(CODECACHE, do="timings.apply_to_templates")
+        + on("torch._inductor.codegen.triton", do="timings.apply_to_fusions")
+        + on("torch._inductor.scheduler", do="timings.apply_to_fusion_order")
+        + on(f"{PASSES}.pad_mm", do="timings.apply_to_padding")
+        + on("torch._inductor.codegen.multi_kernel", do="timings.apply_to_multi_kernels")
+        + on(CODECACHE, "torch._inductor.output_code", do="cached_graphs.apply")
+        + on("torch._inductor.runtime.benchmarking", do="uncovered.apply"),
+        INDUCTORS_CHOICES,
+        tested_only=True,
+        honours=INDUCTORS_CHOICES,
     ),
     Patch(
-        "triton-allocator",
-        "set_allocator reaches other threads",
-        "set_allocator, NullAllocator.__call__, triton_heuristics.triton",
-        on("triton.allocator", "triton") + on("triton.allocator:apply_to_inductor", HEURISTICS, "triton"),
-        versions.ALLOCATOR_PER_CONTEXT,
-    ),
-    Patch(
-        "triton-kernel-load",
-        "no thread sees a half-loaded kernel",
-        f"CompiledKernel._init_handles, {HELPERS}",
-        on("triton.kernel_load", "triton"),
-    ),
-    Patch(
-        "triton-cache-io",
-        "a damaged entry in Triton's cache is a miss",
-        f"cache.os, FileCacheManager.put, get_file, get_group, __init__, CompiledKernel.__init__, compile, {LAUNCHES}",
-        on("triton.cache_io", "triton") + on("triton.autotuner:wrap", "triton"),
+        "inductor-autotune-lock",
+        "inductor",
+        "inductor's autotuner is safe from threads",
+        on(HEURISTICS),
+        tested_only=True,
     ),
     Patch(
         "inductor-cache-io",
+        "inductor",
         "a damaged file in inductor's cache is a miss",
-        "get_target_file_path, codecache.write, load_async, write_to_disk, _backend_get, reload_cubin_path",
-        on("inductor.cache_io:for_libraries", "torch._inductor.cpp_builder")
-        + on("inductor.cache_io:for_sources", CODECACHE)
-        + on("inductor.cache_io:for_cached_graphs", "torch._inductor.output_code")
-        + on("inductor.cache_io:for_best_configs", "torch._inductor.remote_cache")
-        + on("inductor.cache_io:for_cubins", HEURISTICS),
+        on(CODECACHE)
+        + on("torch._inductor.output_code", do="apply_to_graphs")
+        + on("torch._inductor.remote_cache", do="apply_to_best_configs")
+        + on(HEURISTICS, do="apply_to_cubins"),
     ),
+    Patch("triton-cache-io", "triton", "a damaged entry in Triton's cache is a miss", on("triton")),
+    Patch("autotune-choice", "triton", "pins, recording and agreement between ranks", on("triton")),
+    Patch("autotune-lock", "triton", "Triton's autotuner is safe from threads", on("triton")),
+    Patch(
+        "autotune-fast-path",
+        "triton",
+        "a warm launch does less work than stock",
+        on("triton"),
+        requires="autotune-lock",
+        tested_only=True,
+    ),
+    Patch("parallel-compile", "triton", "a cold kernel's configs compile in parallel", on("triton"), tested_only=True),
+    Patch("quick-timing", "triton", "a grid is timed in a tenth of the time", on("triton"), tested_only=True),
+    Patch(
+        "triton-allocator",
+        "triton",
+        "set_allocator reaches other threads",
+        on("triton") + on(HEURISTICS, "triton", do="apply_to_inductor"),
+        versions.ALLOCATOR_PER_CONTEXT,
+    ),
+    Patch("triton-kernel-load", "triton", "no thread sees a half-loaded kernel", on("triton"), tested_only=True),
     Patch(
         "rank-store",
+        "distributed",
         "rank 0 serves a tcp:// store",
-        "",
-        on("distributed.rank_store", "torch.distributed"),
+        on("torch.distributed"),
         Mode("AUTOPATCH_RANKS=spmd", lambda: options.current.rank_mode == "spmd"),
     ),
     Patch(
         "rank-caches",
+        "distributed",
         "each rank has its own cache folders",
-        "TRITON_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR, cache_dir, get_triton_dir, FileCacheManager.__init__, "
-        "_update_default_pg",
-        on("distributed.rank_caches:apply_to_distributed", "torch.distributed")
-        + on("distributed.rank_caches:apply_to_inductor", "torch._inductor.runtime.cache_dir_utils")
-        + on("triton.cache_io:for_rank_caches", "triton"),
+        on("torch.distributed")
+        + on("torch._inductor.runtime.cache_dir_utils", do="apply_to_inductor")
+        + on("triton", do="apply_to_triton"),
         Mode("AUTOPATCH_RANKS=mpmd", lambda: options.current.rank_mode == "mpmd"),
     ),
 )

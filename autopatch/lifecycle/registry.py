@@ -8,8 +8,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
-from autopatch.core import edits, events, log, versions
-from autopatch.core.edits import Declined, Edits, NotNeeded, Untested
+from autopatch.core import events, log, versions
+from autopatch.core.edits import Edits
+from autopatch.core.errors import Declined, NotNeeded, Untested
 from autopatch.core.locks import Lock
 from autopatch.core.options import Options
 
@@ -29,7 +30,7 @@ class PatchStatus(NamedTuple):
 class _Progress:
     def __init__(self, patch: Patch) -> None:
         self.patch = patch
-        self.edits = Edits(patch.name)
+        self.edits = Edits()
         self.awaited = list(patch.steps)
         self.state: State = "waiting"
         self.reason = ""
@@ -70,8 +71,8 @@ class _Progress:
 
     @_lock.guard
     def status(self) -> PatchStatus:
-        if how := edits.bypassed.get(self.patch.name):
-            return PatchStatus(self.patch.name, "bypassed", how)
+        if self.edits.bypassed:
+            return PatchStatus(self.patch.name, "bypassed", self.edits.bypassed)
         reason = f"{self.awaited[0].modules[0]} is not imported yet" if self.state == "waiting" else self.reason
         return PatchStatus(self.patch.name, self.state, reason)
 
@@ -125,21 +126,43 @@ def _attempt(progress: _Progress, step: Step, library: str) -> None:
     try:
         if versions.is_too_old(library):
             versions.TESTED[library].or_untested()
-        apply = _load(progress.patch, step)  # outside the lock, as an import may wait
+        apply = _load(progress.patch, step, library)  # outside the lock, as an import may wait
         progress.take(step, apply)
     except Exception as error:  # anything that escapes would leave torch unimportable
         reason = str(error) if isinstance(error, Declined) else f"{type(error).__name__}: {error}"
-        if progress.decline(step, reason) and not isinstance(error, Untested):
+        if not progress.decline(step, reason):
+            return
+        if isinstance(error, Untested):
+            for message in unhonoured():
+                log.suspect_later(message)
+        else:
             name = progress.patch.name
             log.suspect_later(f"patch {name} declined: {reason}. To accept that, set AUTOPATCH_DISABLE={name}")
 
 
-def _load(patch: Patch, step: Step) -> Callable[[Any, Edits], None]:
+def unhonoured() -> list[str]:
+    """A message for each pin or mode that the user has asked for, and whose patch stands aside."""
+    return [
+        f"patch {name} stands aside ({progress.reason}), so this has no effect there: {mode.text}"
+        for name, progress in list(_progress.items())
+        if progress.state == "declined" and (mode := progress.patch.honours) and mode.is_on()
+    ]
+
+
+def changes() -> dict[str, Edits]:
+    """What each patch has changed so far."""
+    return {name: progress.edits for name, progress in _progress.items()}
+
+
+def _load(patch: Patch, step: Step, library: str) -> Callable[[Any, Edits], None]:
     if reason := patch.why_not_needed():
 
         def not_needed(module: Any, edits: Edits) -> None:
             raise NotNeeded(reason)
 
         return not_needed
-    module, _, function = step.function.partition(":")
-    return getattr(import_module(f"autopatch.patches.{module}"), function or "apply")  # type: ignore[no-any-return]
+    if patch.tested_only:
+        versions.TESTED[library].or_untested()
+    own = f".{patch.folder}.{patch.name.replace('-', '_')}."
+    module, _, function = (step.function if step.function.startswith(".") else own + step.function).rpartition(".")
+    return getattr(import_module(module, "autopatch.patches"), function)  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ import sys
 from autopatch.core import log, options
 from autopatch.core.locks import Lock
 
-from . import import_watcher, registry
+from . import import_watcher, registry, variables
 from .catalog import NAMES, PATCHES
 from .registry import PatchStatus
 
@@ -35,7 +35,7 @@ def _start() -> None:
     global _is_installed, _is_decided
     if _is_installed:
         return
-    chosen = options.current = options.parse(NAMES)
+    chosen = options.current = variables.parse()
     if chosen.enabled:
         options.note_variables()
         log.reset(be_strict=chosen.strict, show_info=chosen.log == "info")
@@ -60,13 +60,13 @@ def uninstall() -> None:
 
 
 def is_enabled() -> bool:
-    return options.parse(NAMES).enabled
+    return variables.parse().enabled
 
 
 def status() -> list[PatchStatus]:
     if _is_installed:
         return registry.statuses()
-    chosen = options.parse(NAMES)
+    chosen = variables.parse()
     will_install = not _is_decided and getattr(sys.modules.get("_autopatch_hook"), "armed", False)
     if not (chosen.enabled and will_install):
         reason = "autopatch is not installed in this interpreter" if chosen.enabled else "AUTOPATCH=0"
@@ -80,7 +80,7 @@ def status() -> list[PatchStatus]:
 
 
 def _check_environment(chosen: options.Options) -> None:
-    messages = options.unknown_variables()
+    messages = variables.unknown_variables()
     if any(re.search("ALLOC|TORCH.*CONF", name.upper()) for name in os.environ):  # also where one is misspelt
         from . import allocator_conf
 

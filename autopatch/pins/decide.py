@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from autopatch import AutopatchError, pins
+from autopatch import pins
 from autopatch.core import log, options
+from autopatch.core.errors import AutopatchError
 
 from . import agreement, in_force
 from .launch import UNSET, ChoiceKey, Fits, Items, Launch

@@ -8,8 +8,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from autopatch import AutopatchError, pins
+from autopatch import pins
 from autopatch.core import log
+from autopatch.core.errors import AutopatchError
 from autopatch.core.options import Options
 
 from . import pin_file

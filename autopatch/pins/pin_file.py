@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from autopatch import AutopatchError
+from autopatch.core.errors import AutopatchError
 from autopatch.core.log import did_you_mean
 
 from .launch import Items

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from autopatch import AutopatchError
+from autopatch.core.errors import AutopatchError
 
 from .launch import Launch
 from .pin_file import Pin

@@ -12,7 +12,7 @@ from collections import defaultdict
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from autopatch import AutopatchError
+from autopatch.core.errors import AutopatchError
 
 from . import pin_file
 from .pin_file import APPENDED_FROM, MARK, Pin

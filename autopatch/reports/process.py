@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-from autopatch import __version__
 from autopatch.core import events, log, options, ranks, versions
+from autopatch.core.about import __version__
 from autopatch.core.events import Event, LimitHit, Scalar
 from autopatch.patches.config.assignments import private_assignments
 from autopatch.patches.config.explain import changed_settings

@@ -6,7 +6,7 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from autopatch import AutopatchError
+from autopatch.core.errors import AutopatchError
 
 _LARGEST_FILE = 64 * 1024 * 1024
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from autopatch import AutopatchError
+from autopatch.core.errors import AutopatchError
 
 from .reader import read
 

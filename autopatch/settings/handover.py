@@ -55,7 +55,7 @@ def run_task(
 def run_compile(carried: Overrides, compile_it: Callable[[], Any]) -> Any:
     """It sees one set of values from start to end. `carried` ranks below the main thread's assignments."""
     before = current.get()
-    overrides = shared_as_seen(before).copy()
+    overrides = {setting: found for setting in shared_as_seen(before).copy() if (found := setting.shared_in(before))}
     for setting, override in carried.items():
         if setting not in overrides or overrides[setting].kind == "default":
             overrides[setting] = override

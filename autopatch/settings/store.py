@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
+from itertools import count
 from typing import Any, Literal
 
 from autopatch.core import options
@@ -18,6 +19,7 @@ from autopatch.core.locks import after_fork
 # "default" is a shared value that was changed back. "function" is a limit that came with a compiled function.
 Kind = Literal["assigned", "patch", "torch", "function", "default"]
 _NOTHING: Any = object()
+_next_number = count().__next__
 
 
 class Block:
@@ -32,16 +34,23 @@ class Block:
 
 
 class Override:
-    __slots__ = ("below", "block", "covered", "kind", "origin", "until", "value")
+    __slots__ = ("below", "block", "covered", "draft", "kind", "origin", "until", "value")
 
     def __init__(
-        self, value: Any, kind: Kind, origin: Any, block: Block | None = None, below: Override | None = None
+        self,
+        value: Any,
+        kind: Kind,
+        origin: Any,
+        block: Block | None = None,
+        below: Override | None = None,
+        draft: Any = None,
     ) -> None:
         self.value = value
         self.kind = kind
         self.origin = origin  # its text is str(origin)
         self.block = block
-        self.below = below  # what an heir reads once the block has ended
+        self.below = below  # what an heir reads once the block has ended, or those from whom the draft is hidden
+        self.draft = draft  # see tasks.py
         self.covered = _NOTHING  # what the context read before. Assigning that again removes the override
         self.until = _NOTHING  # if set, the override holds only while this is the shared one
 
@@ -59,9 +68,10 @@ class Frozen:
 
 
 class View:
-    __slots__ = ("frozen", "inherited", "own", "task")
+    __slots__ = ("frozen", "inherited", "number", "own", "task")
 
     def __init__(self, own: Overrides, inherited: Overrides, frozen: Frozen | None, task: Block | None) -> None:
+        self.number = _next_number()
         self.own = own
         self.inherited = inherited  # from whoever started this thread or submitted this task
         self.frozen = frozen
@@ -71,23 +81,24 @@ class View:
 EMPTY = View({}, {}, None, None)
 current: ContextVar[View] = ContextVar("autopatch.settings", default=EMPTY)
 shared: Overrides = {}
+_shared_number = _next_number()  # it changes whenever `shared` does
+_with_drafts: set[Setting] = set()
 _get_view = current.get
 
 
 class Setting:
-    __slots__ = ("_shared_value", "base")
+    __slots__ = ("base", "has_drafts", "shared_value")
 
     def __init__(self, base: Any) -> None:
-        self.base = base  # what `get` returns when nothing is set
-        self._shared_value = base  # saves the commonest read a lookup
+        self.base = base  # what a context reads when nothing is set
+        # These two repeat what `shared` has, to save the commonest read a lookup.
+        self.shared_value = base
+        self.has_drafts = False
 
-    def get(self) -> Any:
-        view = _get_view()
-        if view is EMPTY or not (self in view.own or self in view.inherited or view.frozen):
-            return self._shared_value
-        return self._read(view)
+    def read(self) -> Any:
+        return self.read_in(_get_view())
 
-    def _read(self, view: View) -> Any:
+    def read_in(self, view: View) -> Any:
         found = self.find(view)
         return self.base if found is None else found.value
 
@@ -96,11 +107,17 @@ class Setting:
         own = view.own.get(self)
         if own is not None and own.until is _NOTHING:
             return own
-        everyones = shared_as_seen(view).get(self)
+        everyones = self.shared_in(view)
         for override in (own, self.inherited_in(view)):
             if override is not None and (override.until is _NOTHING or override.until is everyones):
                 return override
         return everyones
+
+    def shared_in(self, view: View) -> Override | None:
+        override = shared_as_seen(view).get(self)
+        while override is not None and override.draft is not None and _thread.is_main and override.draft.is_open():
+            override = override.below
+        return override
 
     def inherited_in(self, view: View) -> Override | None:
         override = view.inherited.get(self)
@@ -111,7 +128,7 @@ class Setting:
         view = _get_view()
         own = view.own.get(self)
         if own is not None and is_in_open_patch(own):  # so it ends with that patch
-            self._set_own(view, Override(value, "patch", origin, own.block, own.below))
+            self.set_own(Override(value, "patch", origin, own.block, own.below))
         elif assignments_are_shared():
             self._assign_for_all(view, value, origin)
         else:
@@ -131,21 +148,21 @@ class Setting:
     def _assign_privately(self, view: View, own: Override | None, value: Any, origin: Any) -> None:
         new = Override(value, "assigned", origin)
         has_override = own is not None and own.kind == "assigned" and own.until is _NOTHING
-        covered = own.covered if own is not None and has_override else self._read(view)
+        covered = own.covered if own is not None and has_override else self.read_in(view)
         if not self.same(value, covered):
             new.covered = covered
-        elif not self.same(value, self._read(view)):  # the restore of a save, change and restore
+        elif not self.same(value, self.read_in(view)):  # the restore of a save, change and restore
             without = View(_with(view.own, self, None), view.inherited, view.frozen, view.task)
-            if self.same(value, self._read(without)):
-                self._set_own(view, None)
+            if self.same(value, self.read_in(without)):
+                self.set_own(None)
                 return
             new.until = shared.get(self)  # the saved value is out of date by now
-        self._set_own(view, new)
+        self.set_own(new)
 
     def assign_for_torch(self, value: Any) -> None:
         """A write by torch's own code: it is never shared, and lasts until torch writes the old value back."""
         view = _get_view()
-        before = self._read(view)
+        before = self.read_in(view)
         if self.same(value, before):
             return
         own = view.own.get(self)
@@ -160,25 +177,35 @@ class Setting:
         else:
             new = Override(value, "torch", own.origin, own.block, own.below)
             new.covered = own.covered
-        self._set_own(view, new)
+        self.set_own(new)
 
     def share(self, new: Override | None) -> None:
         """Set the value for every thread, or take it back."""
+        global _shared_number
         value = self.base if new is None else new.value
-        # No call stands between the two writes, so neither a signal nor another thread can come between them.
+        number = _next_number()
+        has_drafts = new is not None and new.draft is not None
+        if has_drafts:
+            _with_drafts.add(self)
+        # No call stands between these writes, so neither a signal nor another thread can come between them.
         if new is not None:
             shared[self] = new
         elif self in shared:
             del shared[self]
-        self._shared_value = value
+        self.shared_value = value
+        self.has_drafts = has_drafts
+        _shared_number = number
+        if not has_drafts:
+            _with_drafts.discard(self)
 
     def clear(self) -> None:
         """Take back this context's assignment."""
         if assignments_are_shared():
             self.share(None)
-        self._set_own(_get_view(), None)
+        self.set_own(None)
 
-    def _set_own(self, view: View, new: Override | None) -> None:
+    def set_own(self, new: Override | None) -> None:
+        view = _get_view()
         set_view(_with(view.own, self, new), view.inherited, view.frozen, view.task)
 
     def assignment_in(self, view: View) -> Override | None:
@@ -229,6 +256,17 @@ def shared_as_seen(view: View) -> Overrides:
     return shared if frozen is None else frozen
 
 
+def fingerprint() -> object:
+    """It stays equal only as long as this context reads the same values."""
+    view = _get_view()
+    if view is EMPTY and not _with_drafts:
+        return _shared_number
+    # Another thread's block, compile or task can end while `view` and `shared` stay as they are.
+    inherited = [id(still_in_force(override)) for override in view.inherited.values()] if view.inherited else None
+    drafts = [id(setting.shared_in(view)) for setting in _with_drafts.copy()] if _with_drafts else None
+    return _shared_number, view.number, view.frozen and view.frozen.overrides is None, inherited, drafts
+
+
 def is_in_open_patch(override: Override) -> bool:
     block = override.block
     return block is not None and not block.has_ended and block.patch is not None and block.patch() is not None
@@ -269,6 +307,10 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 after_fork(_thread.__init__)  # type: ignore[misc]
+
+
+def is_main_thread() -> bool:
+    return _thread.is_main
 
 
 def assignments_are_shared() -> bool:

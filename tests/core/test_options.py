@@ -3,13 +3,14 @@
 import os
 import re
 import runpy
+from types import SimpleNamespace
 
 import pytest
 from support import ROOT
 
 from autopatch import AutopatchError
 from autopatch.core import options
-from autopatch.lifecycle.catalog import NAMES
+from autopatch.lifecycle import variables
 
 pytestmark = pytest.mark.harmless
 
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.harmless
     ],
 )
 def test_values_as_people_type_them(variable, text, value):
-    assert getattr(options.parse(NAMES, {variable: text}), variable.removeprefix("AUTOPATCH_").lower()) == value
+    assert getattr(variables.parse({variable: text}), variable.removeprefix("AUTOPATCH_").lower()) == value
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_values_as_people_type_them(variable, text, value):
 )
 def test_an_error_names_the_variable_the_value_and_what_is_allowed(variable, text, allowed):
     with pytest.raises(AutopatchError) as error:
-        options.parse(NAMES, {variable: text})
+        variables.parse({variable: text})
     assert str(error.value).startswith(f"{variable}={text!r} is not valid")
     assert allowed in str(error.value)
 
@@ -64,4 +65,5 @@ def test_the_reference_lists_every_variable():
 
 
 def test_the_page_of_patches_is_current():
-    assert runpy.run_path(ROOT / "docs/make_patches.py")["page"]() == (ROOT / "docs/patches.md").read_text()
+    tool = SimpleNamespace(**runpy.run_path(ROOT / "docs/make_patches.py"))
+    assert tool.page(tool.on_the_page()) == tool.PAGE.read_text()

@@ -2,9 +2,11 @@
 
 import contextvars
 import ctypes
+import gc
 import re
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ import torch
 import triton
 from support import Pause, Task, call, fork, on_thread, result_once_gone
 from torch._dynamo import config
-from torch_support import Backend, new_function, tuned
+from torch_support import TORCH, Backend, new_function, tuned
 
 from autopatch.core import versions
 
@@ -63,6 +65,21 @@ def shared_tracing_flags():
         seen = torch.compiler.is_compiling(), torch.compiler.is_exporting(), torch.fx._symbolic_trace.is_fx_tracing()
     exporting.result()
     return any(seen)
+
+
+def reset_frees_what_is_in_use():
+    def reset_during_a_lookup():
+        pause, plain = Pause(), new_function()
+        (function := torch.compile(plain, backend="eager"))(torch.ones(1))
+        entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
+        guards = weakref.ref(entries(plain.__code__)[0].guard_manager)
+        guards().root.add_lambda_guard(lambda _: pause(True), ["pause"], *[None] * (TORCH >= (2, 11)))
+        Task(function, torch.ones(1))
+        pause.__enter__()  # for good, since that call would crash
+        torch.compiler.reset(), gc.collect()
+        return guards() is None
+
+    return fork(reset_during_a_lookup)()
 
 
 def device_guard_dies_with_thread():

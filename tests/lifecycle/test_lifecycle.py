@@ -106,7 +106,7 @@ def test_each_patch_can_be_left_out(patch):
 
 
 @pytest.mark.slow
-def test_a_default_compile_loads_no_optional_feature_and_at_most_6000_lines():
+def test_a_default_compile_loads_no_optional_feature_and_at_most_5500_lines():
     code = """
         import sys, torch, triton
         torch.compile(lambda x: x.view(2))(torch.ones(2))
@@ -117,4 +117,4 @@ def test_a_default_compile_loads_no_optional_feature_and_at_most_6000_lines():
     optional = ("reports", "doctor", "distributed", "ranks", "random")
     optional += ("decide", "in_force", "pin_file", "record", "stores")
     assert [name for name in lines if any(word in name for word in optional)] == []
-    assert 1000 < sum(lines.values()) <= 6000, lines
+    assert 1000 < sum(lines.values()) <= 5500, lines

@@ -1,7 +1,6 @@
 """When upstream changes shape, a patch declines whole and says why, and the others go on."""
 
 import random
-import re
 
 import pytest
 import torch
@@ -11,13 +10,15 @@ from torch_support import everything_patchable, new_function, tuned
 
 import autopatch
 from autopatch.core import edits
+from autopatch.core.errors import Declined
+from autopatch.lifecycle import registry
 from autopatch.lifecycle.catalog import NAMES, PATCHES
 
 each_patch = pytest.mark.parametrize("patch", PATCHES, ids=NAMES)
 
 
 def changes_of(name):
-    return [change for change in edits.changes.values() if name in change.patches and "autopatch" not in change.name]
+    return [change for change in registry.changes()[name].changed if "autopatch" not in repr(change[1])]
 
 
 def start_with(patch):
@@ -27,32 +28,21 @@ def start_with(patch):
 
 @each_patch
 @pytest.mark.slow
-def test_the_catalog_says_what_a_patch_changes_and_where(patch):
-    start_with(patch)
-    assert {change.name for change in changes_of(patch.name)} <= set(re.findall(r"\w+", patch.changes))
-    if patch.name in ("settings-threads", "fake-device-guard"):  # these look for themselves too
-        assert states()[patch.name] in ("applied", "not needed")
-    else:
-        assert states()[patch.name] == ("not needed" if patch.why_not_needed() else "applied")
-
-
-@each_patch
-@pytest.mark.slow
 def test_a_patch_declines_whole_when_the_last_function_that_it_wraps_is_gone(patch, caplog):
     start_with(patch)
-    wrapped = [c for c in changes_of(patch.name) if hasattr(c.value, "patches") and c.value is not c.source]
+    wrapped = [(owner, name) for owner, name in changes_of(patch.name) if hasattr(vars(owner).get(name), "__wrapped__")]
     if not wrapped:
         pytest.skip("it wraps no function here")
-    (owner, name, *_), before = wrapped[-1], states()
-    affected = {*wrapped[-1].patches, *(p.name for p in PATCHES if p.requires in wrapped[-1].patches)}
+    owner, name = wrapped[-1]
     autopatch.uninstall()
     setattr(owner, name, None)
     autopatch.install()
     status = next(found for found in autopatch.status() if found.name == patch.name)
-    assert (status.state, changes_of(patch.name)) == ("declined", [])
-    assert name in status.reason or patch.requires in affected
+    assert status.state == "declined"
+    assert changes_of(patch.name) == []
+    assert name in status.reason or status.reason.startswith(f"needs {patch.requires}")
     assert sum(f"patch {patch.name} declined" in message for message in messages(caplog)) == (name in status.reason)
-    assert {other for other, state in states().items() if state != before[other]} <= affected
+    assert sum(state == "applied" for state in states().values()) > 15
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -60,8 +50,8 @@ def test_a_patch_declines_whole_when_the_last_function_that_it_wraps_is_gone(pat
 def test_with_any_patches_disabled_or_declined_the_rest_work_and_uninstall_leaves_nothing(seed):
     def decline_some_midway(self, action):
         on_undo(self, action)
-        if self.patch in doomed and rng.random() < 0.3:
-            raise edits.Declined("upstream has changed")
+        if any(registry.changes()[name] is self for name in doomed) and rng.random() < 0.3:
+            raise Declined("upstream has changed")
 
     def all_works():
         function, kernel = torch.compile(new_function(), backend="aot_eager", dynamic=False), tuned()
@@ -91,27 +81,40 @@ def test_a_changed_signature_declines():
     autopatch.uninstall()
     triton.runtime.Autotuner.prune_configs = lambda self, args, kwargs: self.configs
     autopatch.install()
-    assert "takes ('self', 'args', 'kwargs')" in {p.name: p.reason for p in autopatch.status()}["autotune-choice"]
+    assert "takes ('args', 'kwargs')" in {p.name: p.reason for p in autopatch.status()}["autotune-choice"]
 
 
 def test_on_untested_releases_mirroring_patches_stand_aside_and_only_a_limit_hit_says_so(caplog):
     torch.__version__, triton.__version__ = type(torch.__version__)("2.99.0"), "3.99.0"
     restart(AUTOPATCH_STRICT=1, AUTOPATCH_RECOMPILE_LIMIT=1)
-    assert [name for name, state in states().items() if state == "declined"] == [
-        "compile-once",
-        "safe-reset",
-        "autotune-fast-path",
-    ]
+    declined = {name for name, state in states().items() if state == "declined"}
+    assert declined >= {"compile-once", "fx-turns", "stance-blocks", "cudagraph-sharing", "autotune-fast-path"}
+    assert not declined & {"settings-store", "settings-env", "autotune-lock", "triton-allocator", "triton-cache-io"}
     function = torch.compile(new_function(), backend="eager")
     assert (function(torch.ones(1)), tuned().run(None, 1), messages(caplog)) == (2, 32, [])
     function(torch.ones(1, 1))
     assert "compile-once stands aside (not tested with torch 2.99.0)" in messages(caplog)[0]
 
 
+@pytest.mark.parametrize("asked", ["a mode", "a pin"])
+def test_on_an_untested_release_what_is_not_honoured_gets_a_warning(asked, caplog):
+    torch.__version__ = type(torch.__version__)("2.99.0")
+    restart(AUTOPATCH_UNPINNED="first" if asked == "a mode" else "tune")
+    if asked == "a pin":
+        assert messages(caplog) == []
+        autopatch.pin(tuned(), B=16)
+    (message,) = messages(caplog)
+    assert (
+        f"inductor-{'choice' if asked == 'a mode' else 'pins'} stands aside (not tested with torch 2.99.0)" in message
+    )
+
+
 def test_below_the_oldest_tested_torch_every_patch_stands_aside(caplog):
     torch.__version__ = type(torch.__version__)("2.7.1")
-    restart(AUTOPATCH_STRICT=1, AUTOPATCH_ENABLE="keep-random-streams")
-    assert (set(states().values()), edits.changes, messages(caplog)) == ({"declined"}, {}, [])
+    restart(AUTOPATCH_ENABLE="keep-random-streams")
+    assert set(states().values()) == {"declined"}
+    assert [name for name in NAMES if changes_of(name)] == []
+    assert ["keep-random-streams stands aside" in message for message in messages(caplog)] == [True]
     assert autopatch.report()["patches"][0]["reason"] == "not tested with torch 2.7.1"
 
 

@@ -4,6 +4,7 @@ import _thread
 import asyncio
 import contextvars
 import gc
+import mmap
 import pickle
 import queue
 import threading
@@ -13,10 +14,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support import LONG, THREADS_INHERIT, Pause, Task, on_thread, restart
+from support import LONG, THREADS_INHERIT, Pause, Task, on_thread, our_calls, restart
 from torch._dynamo import config as dynamo
 from torch._inductor import config as inductor
-from torch_support import backward_on_autograds_thread, per_context
+from torch_support import TORCH, backward_on_autograds_thread, per_context
 
 pytestmark = per_context
 
@@ -368,3 +369,53 @@ def test_threads_and_task_arguments_are_freed_without_the_collector():
     references = weakref.ref(thread), weakref.ref(argument)
     del thread, argument
     assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.harmless
+def test_unsetting_a_key_brings_back_its_default_container():
+    for _ in range(2):
+        inductor.post_grad_fusion_options["pass"] = {}
+        inductor._config["post_grad_fusion_options"].user_override.set(torch.utils._config_module._UNSET_SENTINEL)
+        assert inductor.post_grad_fusion_options == {}
+
+
+@pytest.mark.harmless
+@pytest.mark.skipif(TORCH < (2, 14), reason="dynamo cannot trace a setting's ContextVar")
+def test_a_fullgraph_function_can_copy_the_config():
+    def scale(x):
+        return x * torch._functorch.config.get_config_copy()["activation_memory_budget"]
+
+    assert torch.compile(scale, backend="eager", fullgraph=True)(torch.ones(1)) == 1
+
+
+@pytest.mark.harmless
+@pytest.mark.skipif(TORCH < (2, 13), reason="torch 2.12 has one cache for all threads, which we cannot use")
+@pytest.mark.parametrize("key", [inductor.get_hash, lambda: inductor.save_config_portable(readonly_values=True)])
+def test_a_cache_key_is_not_made_again_while_nothing_changes(key):
+    with dynamo.patch(verbose=True):
+        key()
+        assert len(our_calls(key)) < 10
+
+
+def test_a_threads_cache_key_follows_the_end_of_the_block_that_it_inherited():
+    def before_and_after():
+        return inductor.get_hash(), pause(), inductor.get_hash()
+
+    pause = Pause()
+    with inductor.patch(max_autotune=True):
+        inside, thread = inductor.get_hash(), Task(before_and_after)
+        pause.__enter__()
+    pause.__exit__()
+    assert thread.result() == (inside, None, inductor.get_hash())
+
+
+@pytest.mark.harmless
+def test_the_main_threads_way_to_map_a_checkpoint_does_not_reach_a_worker(tmp_path):
+    def load_and_edit():
+        torch.load(tmp_path / "weights", mmap=True).zero_()
+
+    torch.save(torch.ones(4), tmp_path / "weights")
+    worker = started_pool()
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        worker(load_and_edit)
+    assert torch.load(tmp_path / "weights").tolist() == [1] * 4

@@ -1,12 +1,11 @@
 """Generated programs on one thread read what they read on stock.
 
-The one exception is that a main-thread assignment reaches every context. So where the main thread assigns outside a
-patch, stock's side makes that assignment in each context that has no patch of the key.
+A plain assignment on the main thread is meant to reach every context. So stock's side makes it in each context that has
+no patch of the key. Tasks that save, assign and restore are compared as they are.
 """
 
 import asyncio
 import contextvars
-import itertools
 import random
 
 import pytest
@@ -23,11 +22,17 @@ KEYS = [
     [(dynamo, "recompile_limit"), (dynamo, "cache_size_limit")],
     [(dynamo, "repro_level")],
     [(inductor, "triton.max_tiles")],
+    [(dynamo, "verbose")],
 ]
 
 
 def read_all():
     return [getattr(*names[0]) for names in KEYS]
+
+
+def new_value(rng, name):
+    """Few, so that values repeat, and the defaults among them."""
+    return rng.choice([False, True] if name == "verbose" else [2, 8, 100, 101])
 
 
 class Context:
@@ -41,7 +46,7 @@ class Context:
 
 def contexts_program(seed, *, assigns_for_all):
     """Patches in and out of order, assignments and copies. Returns every context's values after every step."""
-    rng, values, log = random.Random(seed), itertools.count(100), []
+    rng, log = random.Random(seed), []
     contexts = [Context(contextvars.copy_context())]
     reused = dynamo.patch(recompile_limit=7, repro_level=7)
     for _ in range(120):
@@ -49,7 +54,7 @@ def contexts_program(seed, *, assigns_for_all):
         module, name = rng.choice(KEYS[key])
         step = rng.choice(["patch", "patch", "reuse", "leave", "leave", "leave", "assign", "assign", "copy"])
         if step in ("patch", "reuse"):
-            entered = (module.patch(name, next(values)), {key}) if step == "patch" else (reused, {0, 1})
+            entered = (module.patch(name, new_value(rng, name)), {key}) if step == "patch" else (reused, {0, 1})
             context.open.append(entered)
             context.real.run(entered[0].__enter__)
         elif step == "leave" and context.open:
@@ -58,7 +63,7 @@ def contexts_program(seed, *, assigns_for_all):
         elif step == "copy" and len(contexts) < 6:
             contexts.append(Context(context.real.copy(), context.patched | context.keys_in_open_patches()))
         elif step == "assign":
-            value = next(values)
+            value = new_value(rng, name)
             if assigns_for_all is None or key in context.keys_in_open_patches():
                 context.real.run(setattr, module, name, value)
             elif key not in context.patched and not any(key in other.keys_in_open_patches() for other in contexts):
@@ -73,16 +78,22 @@ def tasks_program(seed, *, assigns):
     async def body(name, rng, depth):
         for _ in range(rng.randrange(2, 5)):
             module, key = rng.choice(rng.choice(KEYS))
-            step = rng.choice(["patch", "patch", "task", "yield", "assign"]) if depth < 4 else "yield"
+            step = rng.choice(["patch", "restore", "restore", "task", "yield", "assign"]) if depth < 4 else "yield"
             if step == "patch":
-                with module.patch(key, next(values)):
+                with module.patch(key, new_value(rng, key)):
                     await body(name, rng, depth + 1)
-                    setattr(module, key, next(values))
+                    setattr(module, key, new_value(rng, key))
                     log.append((name, read_all()))
+            elif step == "restore":
+                saved = getattr(module, key)
+                await asyncio.sleep(0)
+                setattr(module, key, new_value(rng, key))
+                await body(name, rng, depth + 1)
+                setattr(module, key, saved)
             elif step == "task":
                 tasks.append(asyncio.create_task(body(len(tasks), random.Random(rng.random()), depth + 1)))
             elif step == "assign" and assigns:
-                setattr(module, key, next(values))
+                setattr(module, key, new_value(rng, key))
             else:
                 await asyncio.sleep(0)
             log.append((name, read_all()))
@@ -93,9 +104,9 @@ def tasks_program(seed, *, assigns):
         for task in tasks:
             await task
 
-    rng, values, log, tasks = random.Random(seed), itertools.count(100), [], []
+    rng, log, tasks = random.Random(seed), [], []
     asyncio.run(main())
-    return log
+    return log, read_all()
 
 
 def on_stock(function):
@@ -121,5 +132,5 @@ def test_contexts_on_the_main_thread():
     ],
     ids=["contexts on a worker", "tasks on the main thread", "tasks on a worker"],
 )
-def test_without_exception(programs):
+def test_programs_read_what_they_read_on_stock(programs):
     assert programs() == on_stock(programs)

@@ -10,9 +10,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from autopatch.core.edits import Declined, Edits, expect, expect_function
+from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.errors import Declined
+from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope, own_scopes, scope_value
-from autopatch.patches.config.threads import follow_helpers
 
 
 class _MetricsOfThisCompile:

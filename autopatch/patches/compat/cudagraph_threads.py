@@ -1,8 +1,8 @@
 """Patch `cudagraph-threads`: `mode="reduce-overhead"` works on any thread.
 
 Upstream: only the thread that imported `cudagraph_trees` has the thread-local state that it needs. Others assert.
-Patch: make that state for each thread at its first use, and let one thread at a time capture on a device.
-Fallback: declines if `get_obj` has changed shape.
+Patch: do what torch 2.13 does. Each thread gets that state and its own recordings, and one thread at a time records.
+Fallback: declines if `get_obj` or the tree manager has changed shape.
 Remove when: torch 2.12 is no longer supported.
 """
 
@@ -11,32 +11,52 @@ from __future__ import annotations
 import sys
 import threading
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
-from autopatch.core import unsafe
-from autopatch.core.edits import Edits, expect, expect_function
-from autopatch.patches.cudagraphs import cold_steps
+from autopatch.core import locks, unsafe
+from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.helpers import follow_helpers
+from autopatch.core.locks import Activity, Lock, run_locked
 
 _THREAD_STATE: dict[str, Any] = {
     "tree_manager_containers": dict,
     "tree_manager_locks": lambda: defaultdict(threading.Lock),
 }
+_RECORDING = Activity("CUDA graph's warm-up or recording", lambda holder: locks.LONG_WAIT, "One of them may fail.")
+_graph_capture_lock = Lock()
 
 
 def apply(trees: Any, edits: Edits) -> None:
-    expect(trees, "local")
-    get_obj = expect_function(trees, "get_obj", "local", "attr_name")
-    native = sys.modules["torch"]._C
-    expect(native, "_is_key_in_tls", "_stash_obj_in_tls")
-    for name in _THREAD_STATE.keys() & vars(trees.local):  # what the import has stashed for this thread
+    expect(sys.modules["torch"]._C, "_is_key_in_tls", "_stash_obj_in_tls")
+    for name in _THREAD_STATE.keys() & vars(expect(trees, "local")):  # what the import has stashed for this thread
         unsafe.pay_for_stash(getattr(trees.local, name))
+    follow_helpers(edits)
+    edits.wrap(trees, "get_obj", _get_or_make, "local", "attr_name")
+    edits.wrap(trees, "cudagraphify_impl", _for_each_thread, "model", "inputs")
+    for step in ("__init__", "run_eager", "record_function"):
+        edits.wrap(trees.CUDAGraphTreeManager, step, _record_alone)
 
-    @edits.replacing(trees, "get_obj")
-    def get_or_make(local: Any, attr_name: str) -> Any:
-        if not hasattr(local, attr_name) and not native._is_key_in_tls(attr_name):
-            state = _THREAD_STATE[attr_name]()
-            setattr(local, attr_name, state)
-            unsafe.stash(attr_name, state)
-        return get_obj(local, attr_name)
 
-    cold_steps.wrap(trees, edits)
+def _get_or_make(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    local, name = args
+    if not hasattr(local, name) and not sys.modules["torch"]._C._is_key_in_tls(name):
+        setattr(local, name, _THREAD_STATE[name]())
+        unsafe.stash(name, getattr(local, name))
+    return wrapped(local, name)
+
+
+def _for_each_thread(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    model, _, *rest = args
+    own = threading.local()
+
+    def run(inputs: list[Any]) -> Any:
+        if not hasattr(own, "call"):
+            own.call = wrapped(model, inputs, *rest, **kwargs)
+        return own.call(inputs)
+
+    return run
+
+
+def _record_alone(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
+    return run_locked(_graph_capture_lock, _RECORDING, partial(wrapped, *args, **kwargs))

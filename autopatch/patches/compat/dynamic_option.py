@@ -12,14 +12,13 @@ from __future__ import annotations
 from typing import Any
 
 from autopatch.core import unsafe
-from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope, here
-from autopatch.patches.config.threads import follow_helpers
 
 
 def apply(config_module: Any, edits: Edits) -> None:
     expect(config_module, "ConfigModule", "_UNSET_SENTINEL")
-    stock = expect_function(config_module.ConfigModule, "_make_closure_patcher", "self")
     unset = config_module._UNSET_SENTINEL
     follow_helpers(edits)
 
@@ -32,20 +31,21 @@ def apply(config_module: Any, edits: Edits) -> None:
         else:
             vars(entry)["user_override"] = value
 
-    @edits.replacing(config_module.ConfigModule, "_make_closure_patcher")
-    def make_patcher(self: Any, /, **changes: Any) -> Any:
-        stock_change = stock(self, **changes)
+    def make_patcher(wrapped: Any, module: Any, args: Args, changes: Kwargs) -> Any:
+        stock_change = wrapped(*args, **changes)
         values = {}
         for key, value in changes.items():
-            entry = self._config[key]
+            entry = module._config[key]
             values[id(entry)] = value
             if not isinstance(getattr(type(entry), "user_override", None), property):
                 unsafe.add_properties(entry, edits, user_override=property(read, write))
 
         def change() -> Any:
-            return Scope(values.copy()).open().close if make_patcher.patches else stock_change()
+            return Scope(values.copy()).open().close if edits.is_on else stock_change()
 
         return change
+
+    edits.wrap(config_module, "ConfigModule._make_closure_patcher", make_patcher)
 
 
 def _scope_values(entry: Any) -> dict[Any, Any]:

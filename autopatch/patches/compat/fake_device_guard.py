@@ -18,7 +18,8 @@ from queue import Empty
 from typing import Any
 
 from autopatch.core import locks
-from autopatch.core.edits import Edits, NotNeeded, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs, expect_function
+from autopatch.core.errors import NotNeeded
 from autopatch.core.native_threads import start_native_thread
 
 
@@ -36,13 +37,14 @@ def apply(_: Any, edits: Edits) -> None:
             made.put(None)
         SimpleQueue().get()  # sleep for good
 
-    @edits.replacing(torch._C, "_ensureCUDADeviceGuardSet")
-    def ensure_lasting_guard() -> None:
+    def ensure_lasting_guard(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
         nonlocal has_lasting_owner
         if not has_lasting_owner and threading.current_thread() is not threading.main_thread():
             made = SimpleQueue[None]()
             with suppress(RuntimeError, Empty):  # no new thread can start: go on as stock does
                 start_native_thread(partial(own_guard, made))
                 made.get(timeout=locks.SHORT_WAIT)
-        ensure_guard()
+        wrapped()
         has_lasting_owner = True
+
+    edits.wrap(torch._C, "_ensureCUDADeviceGuardSet", ensure_lasting_guard)

@@ -12,19 +12,19 @@ from __future__ import annotations
 from threading import get_ident
 from typing import Any
 
-from autopatch.core.edits import Edits, expect_function
+from autopatch.core.edits import Edits
 
 _OFF = -1
 
 
 def apply(eval_frame: Any, edits: Edits) -> None:
-    swap = expect_function(eval_frame, "set_fullgraph_compiled_frame_count")
     counting_thread: int | None = None
 
-    @edits.replacing(eval_frame, "set_fullgraph_compiled_frame_count", hot=True)
+    @edits.replacing(eval_frame, "set_fullgraph_compiled_frame_count")
     def swap_own_count(count: int) -> Any:
         nonlocal counting_thread
-        if not swap_own_count.patches:
+        swap = swap_own_count.__wrapped__
+        if not edits.is_on:
             return swap(count)
         if count != _OFF:
             before = swap(count)  # changes nothing while another call counts

@@ -9,17 +9,18 @@ Remove when: torch 2.15 is no longer supported.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from autopatch.core import unsafe
-from autopatch.core.edits import Declined, Edits, NotNeeded, expect, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs, expect, expect_function
+from autopatch.core.errors import Declined, NotNeeded
+from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope, assign_scope_value, scope_value
-from autopatch.patches.config.threads import follow_helpers
-from autopatch.patches.fx import tracer, traces
+from autopatch.patches.fx import traces
 
 # The scopes in the process that have set a flag. Each warm call reads flags several times, and mostly this is empty.
 _autopatch_scopes: set[Scope] = set()
@@ -58,12 +59,12 @@ def is_fx_symbolic_tracing() -> bool:
     return False
 
 
-def run_with_flag(flag: str, function: Callable[[], Any]) -> Any:
-    """For the places where torch sets a flag with a `global` statement, which nothing can intercept."""
-    scope = Scope({flag: True})
+def _trace_with_flag(wrapped: Any, tracer: Any, args: Args, kwargs: Kwargs) -> Any:
+    """torch sets this flag with a `global` statement, which nothing can intercept."""
+    scope = Scope({"_is_fx_tracing_flag": True})
     try:
         _autopatch_scopes.add(scope)
-        return scope.run(function)
+        return scope.run(wrapped, *args, **kwargs)
     finally:
         _autopatch_scopes.discard(scope)
 
@@ -73,31 +74,31 @@ def _assign(flag: str, _: Any, value: bool) -> None:
     assign_scope_value(flag, value, _autopatch_read(flag), _autopatch_scopes)
 
 
-def apply_to_compiler(compiler: Any, edits: Edits) -> None:
+def apply(compiler: Any, edits: Edits) -> None:
     _take_over(compiler, edits, _is_compiling_flag=is_compiling, _is_exporting_flag=is_exporting)
     if hasattr(compiler, "_compile_session_context"):  # from torch 2.13
-        session = expect_function(compiler, "_compile_session_context")
+        edits.wrap(compiler, "_compile_session_context", _session_of_this_thread)
 
-        @edits.replacing(compiler, "_compile_session_context")
-        @contextmanager
-        def session_of_this_thread() -> Iterator[None]:
-            scope = Scope({"_is_compiling_flag": True})
-            try:
-                _autopatch_scopes.add(scope)
-                scope.open()
-                with session():
-                    yield
-            finally:
-                scope.close()
-                _autopatch_scopes.discard(scope)
+
+@contextmanager
+def _session_of_this_thread(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Iterator[None]:
+    scope = Scope({"_is_compiling_flag": True})
+    try:
+        _autopatch_scopes.add(scope)
+        scope.open()
+        with wrapped(*args, **kwargs):
+            yield
+    finally:
+        scope.close()
+        _autopatch_scopes.discard(scope)
 
 
 def apply_to_fx(symbolic_trace: Any, edits: Edits) -> None:
     _take_over(symbolic_trace, edits, _is_fx_tracing_flag=is_fx_tracing)
     if hasattr(symbolic_trace, "is_fx_symbolic_tracing"):
         _give_code(symbolic_trace, "_is_fx_tracing_flag", is_fx_symbolic_tracing, edits)
-    tracer.inner_steps[edits.patch] = partial(run_with_flag, "_is_fx_tracing_flag")
-    tracer.wrap(symbolic_trace, edits)
+    traces.follow_traces(edits)
+    edits.wrap(symbolic_trace, "Tracer.trace", _trace_with_flag)
 
 
 def _take_over(module: Any, edits: Edits, **readers: Any) -> None:

@@ -1,4 +1,4 @@
-"""Who is writing a setting, the user's code or torch's own, and what the user has assigned so far."""
+"""Who is writing a setting, the user's code or torch's own, and the assignments that the store does not show."""
 
 from __future__ import annotations
 
@@ -13,18 +13,14 @@ from autopatch.core import events, log
 from autopatch.core.options import setting_name
 from autopatch.settings.store import Setting, current
 
+_CONFIG_MODULE = "torch.utils._config_module"
 # These assign on their caller's behalf, so the caller decides.
-_PLUMBING = {("torch.utils._config_module", name) for name in ("__setattr__", "_set_alias_val", "_set_raw_values")}
 _PUBLIC_SETTERS = {
-    ("torch.utils._config_module", "load_config"),
+    (_CONFIG_MODULE, "load_config"),
     ("torch", "use_deterministic_algorithms"),
-    ("torch.serialization", "set_default_load_endianness"),
-    ("torch.serialization", "set_crc32_options"),
-    ("torch.serialization", "__init__"),  # set_default_mmap_options
-    ("torch.serialization", "__exit__"),
     ("torch.nn.parallel.distributed", "__init__"),  # DistributedDataParallel
 }
-_SET_MORE_THAN_A_SETTING = ("use_deterministic_algorithms", "__init__", "__exit__")
+_PATCH_METHODS = ("__enter__", "__exit__")
 _HELPERS = ("autopatch.", "unittest.mock", "contextlib")
 
 SCALARS = frozenset((bool, int, float, str, type(None)))
@@ -56,16 +52,16 @@ def is_users(module: str) -> bool:
 
 
 def find_origin(frame: FrameType) -> Origin | None:
-    """Of the write that this frame is making, or None if torch does it for its own ends."""
+    """Of the read or write that this frame is making, or None if torch does it for its own ends."""
     setter = None
     while frame.f_back is not None:
         module = frame.f_globals.get("__name__")
         if is_users(module):
             break
-        place = module, frame.f_code.co_name
-        if place in _PUBLIC_SETTERS:
-            setter = frame.f_code.co_name
-        elif place not in _PLUMBING and is_torch(str(module)):
+        function = frame.f_code.co_name
+        if (module, function) in _PUBLIC_SETTERS:
+            setter = function
+        elif is_torch(str(module)) and (module != _CONFIG_MODULE or function in _PATCH_METHODS):
             return None
         frame = frame.f_back
     return Origin(frame, setter)
@@ -80,26 +76,27 @@ class Assignment(NamedTuple):
 Place = tuple[str, str]  # a config module's name and a key
 
 variables: dict[str, str] = {}  # by setting name: the AUTOPATCH_ variable that set its default
-# Each setting that anyone has written, with the user's latest value and its origin if those may go to a child process.
-written: dict[Place, tuple[Any, Origin] | None] = {}
-# For reports: each thread's latest (value, origin, entry), oldest first. The thread is None if all see the value.
+# Each thread's latest (value, origin, entry), oldest first. The store has a worker's only in that worker's context.
+# The thread is None if all see the value, which is noted only for settings that are not in the store.
 _latest: dict[tuple[Place, int | None], tuple[Any, Origin, Any]] = {}
 
 
-def note(place: Place, entry: Any, value: Any, origin: Origin | None, is_shared: bool) -> None:
+def note(place: Place, entry: Any, value: Any, origin: Origin, *, is_shared: bool) -> None:
     """It keeps no object of the user's alive."""
-    if origin is None:
-        written.setdefault(place, None)
-        return
-    is_scalar = type(value) in SCALARS
-    written[place] = None if origin.setter in _SET_MORE_THAN_A_SETTING else (value if is_scalar else ..., origin)
     key = place, None if is_shared else get_ident()
     _latest.pop(key, None)
-    _latest[key] = value if is_scalar else reprlib.repr(value), origin, entry
+    _latest[key] = value if type(value) in SCALARS else _Description(reprlib.repr(value)), origin, entry
     if len(_latest) > events.MOST_ENTRIES:
         _drop_older_half_of_private()
-    if variables and place[1] in LIMITS:
-        _warn_if_it_overrides_a_variable(setting_name(*place), entry, value, origin)
+
+
+class _Description(str):
+    """Of a value that is not a scalar."""
+
+
+def latest_shared(place: Place) -> tuple[Any, Origin | None]:
+    value, origin, _ = _latest.get((place, None), (None, None, None))
+    return value, origin
 
 
 def _drop_older_half_of_private() -> None:
@@ -108,18 +105,15 @@ def _drop_older_half_of_private() -> None:
         _latest.pop(key, None)
 
 
-def _warn_if_it_overrides_a_variable(name: str, entry: Any, value: Any, origin: Origin) -> None:
+def warn_if_it_overrides_a_variable(place: Place, entry: Any, value: Any, origin: Origin) -> None:
+    if not variables or place[1] not in LIMITS:
+        return
+    name = setting_name(*place)
     if name in variables and value != entry.env_value_default:
         log.warn_once(
             f"{origin} sets {name} to {value!r}, which overrides {entry.env_value_default!r} from {variables[name]}",
             topic=("override", name),
         )
-
-
-def _changes(*, are_shared: bool) -> Iterator[Assignment]:
-    for (place, thread), (value, origin, entry) in reversed(_latest.copy().items()):
-        if (thread is None) == are_shared and events.scalar(value) != events.scalar(entry.default):
-            yield Assignment(setting_name(*place), events.scalar(value), str(origin))
 
 
 def note_those_unseen_here() -> None:
@@ -129,19 +123,19 @@ def note_those_unseen_here() -> None:
         if thread is None or not isinstance(setting, Setting) or value == entry.default:
             continue
         found = setting.find(current.get())
-        read = events.scalar(setting.meaning(setting.get()))
-        if read != events.scalar(value) and (found is None or found.block is None) and setting not in current.get().own:
+        read = events.scalar(setting.meaning(setting.read()))
+        if read != value and (found is None or found.block is None) and setting not in current.get().own:
             name = setting_name(*place)
-            assigned = {"name": name, "value": events.scalar(value), "origin": str(origin)}
+            assigned = {"name": name, "value": _for_report(value), "origin": str(origin)}
             events.unseen_settings[name] = assigned | {"thread": events.thread_name(), "read": read}
 
 
-def private_assignments(name: str | None = None) -> list[Assignment]:
+def private_assignments() -> Iterator[Assignment]:
     """Each worker thread's latest, newest first."""
-    return [made for made in _changes(are_shared=False) if name in (None, made.name)]
+    for (place, thread), (value, origin, entry) in reversed(_latest.copy().items()):
+        if thread is not None and value != events.scalar(entry.default):
+            yield Assignment(setting_name(*place), _for_report(value), str(origin))
 
 
-def shared_origin(name: str, value: Any) -> str | None:
-    """Where the setting was given this value for every thread, if that was its latest assignment."""
-    matches = (made for made in _changes(are_shared=True) if made[:2] == (name, events.scalar(value)))
-    return next((made.origin for made in matches), None)
+def _for_report(value: Any) -> events.Scalar:
+    return str(value) if type(value) is _Description else events.scalar(value)

@@ -8,9 +8,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from autopatch.core import log
-from autopatch.core.edits import Edits, NotNeeded, expect, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.errors import NotNeeded
 
-_visits: dict[str, Callable[[Any], None]] = {}  # by patch
+# The ContextVars that mark a config module's caches as dirty, each with the value that means so.
+DIRTY_FLAGS = {"_hash_dirty_var": True, "_get_dict_dirty_keys_var": None}
 
 
 def require_per_context_settings(config_module: Any) -> None:
@@ -34,25 +36,31 @@ def loaded_configs() -> list[Any]:
     return list(found.values())
 
 
-def has_settings_store() -> bool:
-    return "settings-store" in _visits
+def is_kept_apart(module: Any) -> bool:
+    """These are not compiler settings. One thread's way to load a checkpoint could overwrite another's file."""
+    return bool(module.__name__ == "torch.utils.serialization.config")
 
 
 def for_every_config(config_module: Any, edits: Edits, visit: Callable[[Any], None]) -> None:
-    stock = expect_function(config_module, "install_config_module", "module")
-
-    @edits.replacing(config_module, "install_config_module")
-    def install(module: Any, *args: Any, **kwargs: Any) -> Any:
-        result = stock(module, *args, **kwargs)
+    def install_and_visit(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+        result = wrapped(*args, **kwargs)
+        module = args[0] if args else kwargs["module"]
         try:
-            for patch in ("settings-store", "settings-env", "settings-children"):
-                if patch in install.patches:
-                    _visits[patch](module)
+            visit(module)
         except Exception as error:  # we are inside the import of `module`
             log.suspect_later(f"{module.__name__} is left as torch made it: {type(error).__name__}: {error}")
         return result
 
-    _visits[edits.patch] = visit
-    edits.on_undo(lambda: _visits.pop(edits.patch, None))
+    edits.wrap(config_module, "install_config_module", install_and_visit, "module")
     for module in loaded_configs():
         visit(module)
+
+
+def forget_cached_keys() -> None:
+    """Mark every module's hash and saved form as dirty, in every context."""
+    for module in loaded_configs():
+        state = vars(module)
+        if "_is_dirty" in state:
+            state["_is_dirty"] = True
+        for name in DIRTY_FLAGS.keys() & state:
+            state[name] = type(state[name])(state[name].name, default=DIRTY_FLAGS[name])

@@ -8,13 +8,15 @@ from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
-from autopatch import AutopatchError
+from autopatch.core import events
+from autopatch.core.errors import AutopatchError
 from autopatch.core.log import did_you_mean
 from autopatch.core.options import setting_name, split_setting
 from autopatch.settings.store import Setting, current
 
-from . import assignments, children, environment
+from . import assignments, settings_env
 from .discovery import loaded_configs
+from .settings_children.child import notes
 
 Rule = Literal["forced", "patch", "own", "inherited", "shared", "function", "parent", "variable", "default"]
 
@@ -56,7 +58,7 @@ def explain(name: str) -> Explanation:
         raise AutopatchError(f"this torch has no setting {name}.{did_you_mean(name, known)}")
     if module._config[key].alias:
         getattr(module, key)  # imports the module that it stands for
-        module_name, key = environment.resolve(module, key)
+        module_name, key = settings_env.resolve(module, key)
     return _explain(sys.modules[module_name], key)
 
 
@@ -73,7 +75,7 @@ def changed_settings() -> Iterator[Explanation]:
 def _explain(module: Any, key: str) -> Explanation:
     name = setting_name(module.__name__, key)
     value, rule, origin = _first_match(module, key, name)
-    if rule in ("variable", "default") and (note := children.notes.get((module.__name__, key))):
+    if rule in ("variable", "default") and (note := notes.get((module.__name__, key))):
         if note.origin:
             rule = "parent"
             origin = note.origin
@@ -92,11 +94,12 @@ def _first_match(module: Any, key: str, name: str) -> tuple[Any, Rule, str]:
     override = entry.user_override
     if isinstance(override, Setting) and (match := _match_in_store(override, unset)):
         return match
-    value = override.get() if isinstance(override, Setting | ContextVar) else override
+    value = override.get() if isinstance(override, ContextVar) else override
     if value is not unset:
         rule: Rule = "own" if type(override) is ContextVar else "shared"
-        if origin := assignments.shared_origin(name, value):
-            return value, rule, origin
+        assigned, origin = assignments.latest_shared((module.__name__, key))
+        if origin is not None and assigned == events.scalar(value) != events.scalar(entry.default):
+            return value, rule, str(origin)
         if value != entry.default:  # reading a container leaves a copy of the default here
             return value, rule, "a place that autopatch did not see (a patch, torch itself, or a change in place)"
     elif entry.env_value_default is not unset:

@@ -15,7 +15,7 @@ import sys
 from typing import Any
 
 from autopatch.core import ranks
-from autopatch.core.edits import Edits, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs, expect_function
 
 TRITON = "TRITON_CACHE_DIR"
 INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
@@ -50,49 +50,50 @@ def _remove_levels() -> None:
             os.environ[variable] = _LEVEL.sub("", os.environ[variable])
 
 
-def apply_to_distributed(distributed: Any, edits: Edits) -> None:
+def apply(distributed: Any, edits: Edits) -> None:
     _begin(edits)
     if distributed.is_available():
-        # The moment a rank without launcher's variables learns who it is, before it starts any child.
-        c10d = distributed.distributed_c10d
-        set_default = expect_function(c10d, "_update_default_pg")
+        edits.wrap(distributed.distributed_c10d, "_update_default_pg", _learn_rank)
 
-        @edits.replacing(c10d, "_update_default_pg")
-        def set_default_and_place(group: Any) -> None:
-            set_default(group)
-            if group is not None:
-                os.environ[ranks.HANDED_DOWN] = f"{ranks.rank()},{ranks.launcher_rank()}"
-                _place_variables()
+
+def _learn_rank(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
+    """This is where a rank without a launcher's variables learns who it is, before it starts any child."""
+    wrapped(*args, **kwargs)
+    if ranks.process_group():
+        os.environ[ranks.HANDED_DOWN] = f"{ranks.rank()},{ranks.launcher_rank()}"
+        _place_variables()
 
 
 def apply_to_inductor(cache_dir_utils: Any, edits: Edits) -> None:
     _begin(edits)
     default = expect_function(cache_dir_utils, "default_cache_dir")
-    stock = expect_function(cache_dir_utils, "cache_dir")
 
     def place() -> None:
         os.environ[INDUCTOR] = os.environ.get(INDUCTOR) or default()
         _place_variables()
 
-    @edits.replacing(cache_dir_utils, "cache_dir")
-    def cache_dir(*args: Any, **kwargs: Any) -> Any:
+    def place_and_answer(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
         place()
-        return stock(*args, **kwargs)
+        return wrapped(*args, **kwargs)
 
+    edits.wrap(cache_dir_utils, "cache_dir", place_and_answer)
     place()  # for modules that took `cache_dir` before install()
 
 
 def apply_to_triton(triton: Any, edits: Edits) -> None:
     _begin(edits)
-    stock = expect_function(type(triton.knobs.cache), "get_triton_dir", "self", "dirname")
-
-    @edits.replacing(type(triton.knobs.cache), "get_triton_dir")
-    def default_folder(self: Any, dirname: str) -> Any:
-        return _with_level(stock(self, dirname)) if dirname == "cache" else stock(self, dirname)
+    edits.wrap(type(triton.knobs.cache), "get_triton_dir", _default_folder, "dirname")
+    edits.wrap(triton.runtime.cache, "FileCacheManager.__init__", _open_own_folder)
 
 
-def before_triton_opens() -> None:
+def _default_folder(wrapped: Any, knobs: Any, args: Args, kwargs: Kwargs) -> Any:
+    folder = wrapped(*args, **kwargs)
+    return _with_level(folder) if "cache" in (*args, *kwargs.values()) else folder
+
+
+def _open_own_folder(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
     ranks.require_rank_for_mpmd()
     _place_variables()
     if "dir" in vars(knobs := sys.modules["triton"].knobs.cache):  # assigned in code, which outranks the variable
         knobs.dir = _with_level(knobs.dir)
+    return wrapped(*args, **kwargs)

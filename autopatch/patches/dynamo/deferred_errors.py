@@ -11,23 +11,35 @@ from __future__ import annotations
 from typing import Any
 
 from autopatch.core import log, options
-from autopatch.core.edits import Edits, expect_function
-from autopatch.patches.config import environment
+from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.patches.config import settings_env
 
 
 def apply(dynamo: Any, edits: Edits) -> None:
-    optimize = expect_function(dynamo, "optimize")  # torch.compile itself is known to dynamo by identity
-
-    @edits.replacing(dynamo, "optimize")
+    @edits.replacing(dynamo, "optimize")  # torch.compile itself is known to dynamo by identity
     def checked_optimize(*args: Any, **kwargs: Any) -> Any:
-        options.warn_of_late_variables()
-        environment.check_before_compile()
-        if options.current.rank_mode == "mpmd":
-            from autopatch.core import ranks
-
-            ranks.require_rank_for_mpmd()
-        log.raise_deferred()
-        return optimize(*args, **kwargs)
+        if edits.is_on:
+            _check()
+        return checked_optimize.__wrapped__(*args, **kwargs)
 
     # Pickle finds a function by its module and name, and eval_frame still holds the original.
     checked_optimize.__module__ = dynamo.__name__
+
+
+def _check() -> None:
+    options.warn_of_late_variables()
+    settings_env.check_before_compile()
+    if options.current.rank_mode == "mpmd":
+        from autopatch.core import ranks
+
+        ranks.require_rank_for_mpmd()
+    log.raise_deferred()
+
+
+def apply_to_triton(triton: Any, edits: Edits) -> None:
+    edits.wrap(triton.runtime, "Autotuner.prune_configs", _raise_before_tuning)
+
+
+def _raise_before_tuning(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+    log.raise_deferred()
+    return wrapped(*args, **kwargs)

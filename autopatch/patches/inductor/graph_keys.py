@@ -1,6 +1,6 @@
 """Graphs that are made under pins or a mode get cache keys of their own.
 
-A step of `inductor-choice`, and of `inductor-pins`: a triton_op's configs are no part of torch's own key.
+A triton_op's configs, for one, are no part of torch's own key.
 """
 
 from __future__ import annotations
@@ -8,21 +8,17 @@ from __future__ import annotations
 from typing import Any
 
 from autopatch import pins
-from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs
 
 
-def apply(codecache: Any, edits: Edits) -> None:
-    expect(codecache, "FxGraphHashDetails")
-    stock = expect_function(codecache.FxGraphHashDetails, "__init__", "self")
+def add_to_keys(codecache: Any, edits: Edits, field: str) -> None:
+    """Each patch has a field of its own, since a graph that was made without one of them is another graph."""
 
-    @edits.replacing(codecache.FxGraphHashDetails, "__init__")
-    def describe_graph(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        stock(self, *args, **kwargs)
+    def describe_graph(wrapped: Any, details: Any, args: Args, kwargs: Kwargs) -> None:
+        wrapped(*args, **kwargs)
         if modes := pins.asked_for():
             from autopatch.pins import in_force
 
-            self.autopatch = modes, in_force.digest(), sorted(describe_graph.patches)
-        if "inductor-choice" in describe_graph.patches:
-            from . import uncovered
+            setattr(details, field, (modes, in_force.digest()))
 
-            uncovered.warn_of_settings()
+    edits.wrap(codecache, "FxGraphHashDetails.__init__", describe_graph)

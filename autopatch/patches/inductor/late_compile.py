@@ -16,7 +16,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from autopatch.core.edits import Declined, Edits, expect, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.errors import Declined
 
 
 def _main_has_returned() -> bool:
@@ -65,7 +66,7 @@ class _PrecompilePool(_BuildPool):
         return future
 
 
-def import_pools_in_time(torch: Any, edits: Edits) -> None:
+def apply(torch: Any, edits: Edits) -> None:
     """Dynamo imports this module, and importing it after the main script has returned is an error."""
     with suppress(RuntimeError):  # it is too late already, and the user's `import torch` need not hear of it
         import_module("concurrent.futures.process")
@@ -82,15 +83,10 @@ def apply_to_select_algorithm(select_algorithm: Any, edits: Edits) -> None:
 
 
 def apply_to_async_compile(async_compile: Any, edits: Edits) -> None:
-    expect(async_compile, "AsyncCompile")
-    compiler = async_compile.AsyncCompile
     _replace_pools(async_compile, _BuildPool, edits)
-    compiler.pool.cache_clear()  # one made before install()
-    expect_function(compiler, "use_process_pool")
-    stock = vars(compiler)["use_process_pool"]  # a class method in some releases, a plain one in others
-    use_process_pool = getattr(stock, "__func__", stock)
+    expect(async_compile, "AsyncCompile.pool").cache_clear()  # one made before install()
+    edits.wrap(async_compile, "AsyncCompile.use_process_pool", _unless_late)
 
-    def unless_late(owner: Any) -> Any:
-        return not _main_has_returned() and use_process_pool(owner)
 
-    edits.set(compiler, "use_process_pool", classmethod(unless_late) if isinstance(stock, classmethod) else unless_late)
+def _unless_late(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+    return not _main_has_returned() and wrapped(*args, **kwargs)

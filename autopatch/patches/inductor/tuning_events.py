@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from autopatch.core import events, log
@@ -9,21 +10,22 @@ from autopatch.core.scopes import scope_value
 
 from . import kernel_names
 
+counted_elsewhere: weakref.WeakSet[Any] = weakref.WeakSet()  # tuners whose choice has gone through `pins/`
 
-def note(tuner: Any, step: str, seconds: float | None, is_first_step: bool) -> None:
-    """`seconds` is None where `inductor-choice` does the counting."""
+
+def note(tuner: Any, step: str, seconds: float, is_first_step: bool) -> None:
     try:
         _count(tuner, step, seconds, is_first_step)
     except Exception as error:  # it only reads, and a subclass may lack what it reads
         log.warn_once(f"the report leaves out a kernel of {type(tuner).__name__}: {error!r}", topic=note)
 
 
-def _count(tuner: Any, step: str, seconds: float | None, is_first_step: bool) -> None:
+def _count(tuner: Any, step: str, seconds: float, is_first_step: bool) -> None:
     has_tuned = step == "autotune_to_one_config" or (step != "precompile" and kernel_names.is_refined(tuner))
     if scope_value(kernel_names.IS_CANDIDATE) or not (has_tuned or kernel_names.is_from_cache(tuner)):
         return
     label = kernel_names.label(kernel_names.name_of(tuner))
-    if has_tuned and seconds is not None:
+    if has_tuned and tuner not in counted_elsewhere:
         events.count(events.kernels, label, tuned=int(is_first_step), tuning_seconds=seconds)
         events.note_tuning(label, seconds, {})
     if len(tuner.launchers) == 1:

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from itertools import repeat
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from .state import NO_DTYPE
+from autopatch.core.edits import Args, Kwargs
+
+from .state import TunerState
 
 T = TypeVar("T")
 
 _MOST_REMEMBERED = 256
+_NO_DTYPE = object()  # of an argument that has none
+# The second and third arguments of getattr, for `map`.
+_DTYPE = repeat("dtype")
+_OR_NONE = repeat(_NO_DTYPE)
+
+
+def make(tuner: Any, state: TunerState) -> Plan:
+    state.plan = Plan(tuner)
+    return state.plan  # type: ignore[no-any-return]
 
 
 class Plan:
@@ -21,8 +33,31 @@ class Plan:
         self.arg_names = _snapshot(tuner.arg_names)
         self.layouts: dict[tuple[Any, ...], tuple[Any, tuple[str, ...]]] = {}
         self.options: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self.plain_class = type(tuner) if _keeps_our_attributes(type(tuner)) else None
 
-    def lay_out(self, call: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
+    def look_up(self, tuner: Any, state: TunerState, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
+        """The key as Triton makes it, and the config to launch with. Each is None if there is none."""
+        state.reached_run = True
+        configs = tuner.configs
+        if len(configs) < 2:
+            return None, configs[0] if configs else None
+        if self.keys != tuner.keys or self.arg_names != tuner.arg_names:
+            return make(tuner, state).look_up(tuner, state, args, kwargs)
+        values = (*args, *kwargs.values())
+        call = (len(args), *kwargs, *map(getattr, values, _DTYPE, _OR_NONE))
+        try:
+            pick, dtype_names = self.layouts[call]
+        except (KeyError, TypeError):
+            pick, dtype_names = self._lay_out(call, kwargs)
+        key = pick(values) + dtype_names
+        winners = tuner.cache
+        try:
+            config = winners.get(key) if type(winners) is dict else _look_up(winners, key)
+        except TypeError:  # it cannot be hashed: Triton will say so, unless a library makes the key
+            return None, None
+        return key, None if state.unpublished and key in state.unpublished else config
+
+    def _lay_out(self, call: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
         """The two halves of a key: a function that picks the key's values from all values, and the dtypes' names.
 
         `call` is the count of positional arguments, the keywords, and then each value's dtype.
@@ -36,7 +71,7 @@ class Plan:
             pick: Any = itemgetter(*places)
         else:  # only a slice gives a tuple of one or none
             pick = itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
-        layout = pick, tuple(str(dtypes[index]) for index in place.values() if dtypes[index] is not NO_DTYPE)
+        layout = pick, tuple(str(dtypes[index]) for index in place.values() if dtypes[index] is not _NO_DTYPE)
         with suppress(TypeError):  # a dtype that cannot be hashed
             _remember(self.layouts, call, layout)
         return layout
@@ -48,6 +83,18 @@ class Plan:
         if all(type(value) in (int, float, bool, str, type(None)) for value in values):  # others may hold the tuner
             _remember(self.options, id(config), known)
         return known
+
+
+def _keeps_our_attributes(tuner_class: Any) -> bool:
+    """A subclass may declare `nargs` itself, or watch its attributes. Then only Triton's own `run` is right for it."""
+    attributes = (getattr(tuner_class, name, None) for name in ("nargs", "best_config"))
+    are_ours = all(type(attribute).__module__.startswith("autopatch.") for attribute in attributes)
+    return are_ours and tuner_class.__setattr__ is object.__setattr__
+
+
+def _look_up(winners: Any, key: Any) -> Any:
+    """As Triton does, since a library's own mapping may have no `get`."""
+    return winners[key] if key in winners else None  # noqa: SIM401
 
 
 def _snapshot(names: Any) -> Any:

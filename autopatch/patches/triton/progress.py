@@ -11,11 +11,11 @@ THEN_EVERY = 60.0
 
 
 class Progress:
-    def __init__(self, kernel: str, grid_size: int) -> None:
+    def __init__(self, kernel: str) -> None:
+        self.grid_size = 0
         self.timed = 0
         self.compiled = 0
         self._kernel = kernel
-        self._grid_size = grid_size
         self._began = time.monotonic()
         self._next_line = self._began + FIRST_AFTER
 
@@ -23,7 +23,7 @@ class Progress:
         now = time.monotonic()
         if now >= self._next_line:
             self._next_line = now + THEN_EVERY
-            done = f"{self.timed} of {self._grid_size} configs timed"
+            done = f"{self.timed} of {self.grid_size} configs timed"
             if self.compiled and not self.timed:
-                done = f"{self.compiled} of {self._grid_size} configs compiled"
+                done = f"{self.compiled} of {self.grid_size} configs compiled"
             log.logger.warning("autopatch: still tuning %s after %.0f s: %s", self._kernel, now - self._began, done)

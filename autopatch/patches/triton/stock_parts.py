@@ -4,17 +4,49 @@ from __future__ import annotations
 
 import inspect
 import sys
+from types import FunctionType
 from typing import Any
 
 
-def has_stock_bench(tuner: Any) -> bool:
-    """A library's own `_bench`, in a subclass or in the place of Triton's, may skip configs."""
-    return is_tritons_own(getattr(tuner._bench, "__func__", None), "triton.runtime.autotuner")
+def has_stock(tuner: Any, method: str) -> bool:
+    """Whether that method is Triton's own, and not a subclass's or one that a library has put in its place."""
+    return is_tritons_own(getattr(getattr(tuner, method), "__func__", None), "triton.runtime.autotuner")
+
+
+def is_tritons_run(function: Any) -> bool:
+    """Whether nothing lies around Triton's own `run` but wrappers that only lock, as ours and fla's do."""
+    while type(function) is FunctionType:
+        if _is_from(function, "triton.runtime.autotuner") and function.__code__.co_name == "run":
+            return True
+        if not (_is_from(function, "autopatch.") or (_is_from(function, "fla.") and hasattr(function, "serialized"))):
+            break
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    return False
+
+
+def whose_run(tuner: Any) -> str:
+    run = type(tuner).run
+    return f"{getattr(run, '__module__', '')}.{getattr(run, '__qualname__', 'run')}"
+
+
+def jit_function(tuner: Any) -> Any:
+    """None where something lies between that might launch although it is asked only to compile."""
+    runtime = sys.modules["triton"].runtime
+    inner = tuner.fn
+    while type(inner) is runtime.Heuristics:
+        inner = inner.fn
+    run = getattr(getattr(inner, "run", None), "__func__", None)
+    return inner if run is runtime.JITFunction.run else None
+
+
+def device_of(tuner: Any) -> Any:
+    """A kernel that needs no driver counts as on the first."""
+    return 0 if jit_function(tuner) is None else sys.modules["triton"].runtime.driver.active.get_current_device()
 
 
 def uses_default_benchmarker(tuner: Any) -> bool:
     """Then every config is sure to be launched."""
-    if not has_stock_bench(tuner):
+    if not has_stock(tuner, "_bench"):
         return False
     if tuner._do_bench is None:
         benchmarker = tuner.do_bench

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from autopatch.core import devices
 from autopatch.core.locks import Activity, Hold, after_fork
 from autopatch.core.scopes import Scope, here
+from autopatch.patches import devices
 
 LONGEST_WAIT = 5.0  # seconds, of a timing for compiles and the other way round
 

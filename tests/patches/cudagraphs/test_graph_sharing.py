@@ -1,206 +1,252 @@
-"""Who gets which CUDA graph. torch's real callables and containers, over a tree that needs no GPU."""
+"""`mode="reduce-overhead"` from many threads: torch's real tree manager, on a simulated device."""
 
 import gc
-import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import simulated_device as device
 import torch
-from support import Pause, Task, is_blocked, messages, on_thread, wait_until
-from torch._inductor import cudagraph_trees as trees
-from torch_support import TREES, new_function, stub_graph, tuned
+from simulated_device import counts, graphed, part_of_a_step, trees
+from support import HELPERS, LONG, Pause, Task, messages, on_thread, result_once_gone, together
+from torch_support import TORCH, backward_on_autograds_thread, new_function
 
-import autopatch
-from autopatch.core import locks
-from autopatch.patches.cudagraphs import pools
-
-
-@pytest.mark.harmless
-def test_the_main_thread_gets_the_graphs_own_memory_while_it_is_the_only_caller():
-    function = stub_graph()
-    assert function(1)[0] is function(2)[0]
+OVERWRITTEN = "overwritten by a subsequent run"
+can_move = pytest.mark.skipif(TORCH < (2, 13), reason="older releases cannot move an output, so workers get copies")
 
 
-def test_a_lone_workers_answers_last_and_the_main_threads_other_graph_stays_uncopied():
-    function, mine, pool = stub_graph(), stub_graph(), ThreadPoolExecutor(1)
-    before = mine(0)[0]
-    answers = [pool.submit(function, value).result() for value in range(5)]
-    assert ([answer[0][0] for answer in answers], mine(1)[0] is before) == ([1, 2, 3, 4, 5], True)
+def values(outputs):
+    return [output[0].item() for output in outputs]
 
 
-def test_every_callers_answer_lasts_the_first_callers_too():
-    function = stub_graph()
-    answers = [function(-1), *ThreadPoolExecutor(8).map(function, range(200)), function(200), function(201)]
-    assert [answer[0][0] for answer in answers] == list(range(203))
+def on_new_thread(function, *args):
+    return result_once_gone(Task(function, *args))
 
 
-def test_threads_that_come_and_go_add_no_tree_and_one_thread_does_the_shared_cold_work():
-    functions = stub_graph(), stub_graph()
-    assert [on_thread(functions[value % 2], value)[0][0] for value in range(300)] == list(range(1, 301))
-    assert [len(tree.cold_threads) for tree in TREES if tree.graph] == [1]
-    assert len(TREES) == 1
-
-
-def test_copies_keep_their_strides_and_what_they_share():
-    def model(inputs):
-        base = inputs[0].repeat(3).view(2, 3)
-        return [base.t(), base[1], (inputs[0] * 2).expand(4, 2)]
-
-    function = stub_graph(model)
-    stock = function(1)
-    copies, _ = on_thread(function, 5), on_thread(function, 6)
-    assert [(t.stride(), t.storage_offset()) for t in copies] == [(t.stride(), t.storage_offset()) for t in stock]
-    copies[1].zero_()
-    assert (copies[0].tolist(), copies[2].sum()) == ([[5, 0]] * 3, 80)
-
-
-def test_a_training_graph_moves_twice_and_then_others_run_without_it(caplog):
-    function = stub_graph(kind="forward")
-    answers = [on_thread(function, value) for value in range(8)]
-    assert ([answer[0][0] for answer in answers], len(TREES)) == (list(range(1, 9)), 3)
-    assert ["without CUDA graphs" in message for message in messages(caplog)] == [True]
-
-
-def test_a_reset_waits_for_no_call_and_keeps_the_memory_for_its_outputs():
-    pause = Pause()
-    function = stub_graph(lambda inputs: [pause(inputs[0]) + 1], kind="forward")
-    call = Task(function, 1)
-    with pause:
-        on_thread(trees.reset_cudagraph_trees)
-        pool = weakref.ref(TREES[0].graph)
-    call.result(), gc.collect()
-    assert (TREES[0].graph, call.result()[0][0], pool() is not None) == (None, 2, True)
-    call.thread.join()
-    del call
+def live_graphs():
     gc.collect()
-    assert (pool(), function(2)[0][0]) == (None, 3)
+    return sum(type(value) is trees.CUDAGraphNode for value in gc.get_objects())
 
 
-def call_during_a_reset(function, value):
-    """Another thread's reset has shut the first tree down, and stalls there until the call returns."""
-    pause, shutdown = Pause(), TREES[0].shutdown
-    TREES[0].shutdown = lambda: (shutdown(), pause())
-    reset = Task(trees.reset_cudagraph_trees)
-    with pause:
-        answer = function(value)
-    reset.result()
-    return answer
+@pytest.mark.on_stock(OVERWRITTEN)
+@pytest.mark.parametrize("workers", [1, 4])
+def test_a_pool_tasks_answer_is_never_overwritten(workers):
+    model = graphed()
+    assert values(list(ThreadPoolExecutor(workers).map(model, range(40)))) == list(range(1, 41))
+    assert counts["replay"] >= 40 - workers
 
 
-@pytest.mark.on_stock("the pause was never reached")
-def test_a_call_during_another_threads_reset_waits_for_nothing_and_is_right():
-    function = stub_graph(kind="forward")
-    function(1)
-    during = call_during_a_reset(function, 2)[0][0]
-    assert (during, function(3)[0][0], len(TREES)) == (3, 4, 2)
+@can_move
+def test_a_pool_tasks_answer_leaves_the_graphs_memory_before_its_future_resolves():
+    def serve(value):
+        addresses.append((output := model(value)).data_ptr())
+        return {"answer": output[1:]}
+
+    model, pool, addresses = graphed(), ThreadPoolExecutor(1), []
+    for _ in range(3):
+        pool.submit(lambda: model(0).sum()).result()
+    answer = pool.submit(serve, 5).result()["answer"]
+    assert answer.untyped_storage().data_ptr() != addresses[0]
+    assert answer.item() == 6
 
 
-@pytest.mark.on_stock("the pause was never reached")
-def test_a_shared_call_gives_up_on_a_stalled_reset_and_names_it(monkeypatch, caplog):
-    monkeypatch.setattr(locks, "SHORT_WAIT", 0.1)
-    function = stub_graph()
-    function.share()
-    during = call_during_a_reset(function, 2)[0][0]
-    assert during == 3
-    assert ["for another thread's reset" in message for message in messages(caplog)] == [True]
+@pytest.mark.on_stock(OVERWRITTEN)
+def test_another_workers_output_is_moved_if_it_is_in_use_at_the_next_step():
+    model = graphed()
+    assert values(on_thread(lambda: [model(value) for value in range(40)])) == list(range(1, 41))
 
 
-def test_a_reset_inside_a_call_takes_effect_after_it():
-    def model(inputs):
-        if inputs[0][0] == 1:
-            trees.reset_cudagraph_trees()
-        were_alive.append(TREES[0].graph is not None)
-        return [inputs[0] + 1]
+@can_move
+@pytest.mark.on_stock(OVERWRITTEN)
+def test_an_output_that_keeps_outliving_its_step_is_moved_before_anyone_has_its_address():
+    def serve():
+        kept = [model(value) for value in range(3)]
+        before = counts["synchronize"]
+        for value in range(50):
+            address = kept[-1].data_ptr()
+            kept.append(model(value))
+            assert kept[-2].data_ptr() == address
+        assert counts["synchronize"] == before
+        kept.clear()
+        return {model(value).data_ptr() for value in range(40)}, {model(value).data_ptr() for value in range(9)}
 
-    were_alive, function = [], stub_graph(model)
-    answers = [function(value)[0][0].item() for value in (0, 1)]
-    assert (answers, were_alive, TREES[0].graph) == ([1, 2], [True, True], None)
-
-
-@pytest.mark.parametrize("outer_is_shared", [False, True])
-@pytest.mark.parametrize("inner_kind", ["inference", "forward"])
-def test_a_graph_within_a_graphs_warm_up_is_not_recorded_by_itself(outer_is_shared, inner_kind):
-    inner = stub_graph(kind=inner_kind)
-    outer = stub_graph(lambda inputs: inner(inputs[0][0]))
-    answer = on_thread(outer, 1) if outer_is_shared else outer(1)
-    assert (answer[0][0], [len(tree.references) for tree in TREES]) == (2, [1])
+    model = graphed()
+    _, once_nobody_keeps_it = on_thread(serve)
+    assert once_nobody_keeps_it == {device._memory[0].data_ptr()}
 
 
-def test_a_thread_that_comes_just_before_the_main_threads_call_gets_it_a_lasting_answer(monkeypatch):
-    def call_after_a_worker(*args):
-        on_thread(function, 5)
-        return call(*args)
-
-    function, call = stub_graph(), pools.Pool.call
-    function(0)
-    monkeypatch.setattr(pools.Pool, "call", call_after_a_worker)
-    answers = [function(value) for value in (1, 2)]
-    assert ([answer[0][0] for answer in answers], sum(bool(tree.graph) for tree in TREES)) == ([2, 3], 1)
-
-
-@pytest.mark.parametrize("is_cold", [True, False])
+@can_move
 @pytest.mark.harmless
-def test_a_warm_call_does_not_wait_for_another_graphs_slow_call(is_cold):
-    pause = Pause()
-    slow, warm = stub_graph(lambda inputs: [(pause if inputs[0][0] else lambda x: x)(inputs[0]) + 1]), stub_graph()
-    on_thread(warm, 0), is_cold or on_thread(slow, 0)
-    call = Task(slow, 1)
+def test_nothing_is_copied_between_the_graphs_of_a_step_or_if_the_output_is_dropped():
+    def step(value):
+        hidden = first(value)
+        output = second(hidden)
+        return {hidden.data_ptr(), output.data_ptr()}, output[0].item()
+
+    first, second, pool = graphed(), part_of_a_step(lambda x: 2 * x), ThreadPoolExecutor(1)
+    results = [pool.submit(step, value).result() for value in range(6)]
+    assert [value for _, value in results] == [2, 4, 6, 8, 10, 12]
+    assert results[-1][0] == {buffer.data_ptr() for buffer in device._memory[::2]}
+
+
+@pytest.mark.harmless
+def test_the_main_thread_gets_the_graphs_own_memory_as_on_stock():
+    model = graphed()
+    for _ in range(3):
+        model(0)
+    kept = model(1)
+    assert model(7).data_ptr() == kept.data_ptr()
+    assert kept[0] == 8
+
+
+@pytest.mark.on_stock(OVERWRITTEN)
+@pytest.mark.parametrize("helper", HELPERS)
+@pytest.mark.parametrize("intrusion", ["a compiled call", "a graph", "a mark"])
+def test_another_thread_does_not_end_this_threads_step(helper, intrusion):
+    plain, other = torch.compile(new_function(), backend="eager"), graphed()
+    intrude = {
+        "a compiled call": lambda: plain(torch.ones(1)),
+        "a graph": lambda: other(0),
+        "a mark": torch.compiler.cudagraph_mark_step_begin,
+    }[intrusion]
+    first, second, hand_over = graphed(), part_of_a_step(lambda x: 2 * x), HELPERS[helper]()
+    for value in range(5):
+        hidden = first(value)
+        hand_over(intrude)
+        assert values([second(hidden), hidden]) == [2 * value + 2, value + 1]
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("marker", ["the worker", "the main thread"])
+def test_a_mark_joins_a_workers_calls_into_one_step(marker):
+    def step(value):
+        if marker == "the worker":
+            torch.compiler.cudagraph_mark_step_begin()
+        return second(first(value))[0].item()
+
+    first, second, pool = graphed(kind="forward"), graphed(lambda x: 2 * x, "forward"), ThreadPoolExecutor(1)
+    for value in range(6):
+        if marker == "the main thread":
+            torch.compiler.cudagraph_mark_step_begin()
+        assert pool.submit(step, value).result() == 2 * value + 2
+    assert counts["record"] == 2
+
+
+def test_a_new_thread_for_each_request_replays():
+    model = graphed()
+    assert values([on_new_thread(model, value) for value in range(20)]) == list(range(1, 21))
+    assert counts["record"] == 1
+    assert counts["replay"] == 19
+
+
+def test_a_thread_runs_the_code_outside_a_capture_before_it_records_anothers_warm_up():
+    def needs_set_up(x):
+        if counts["replay"] == 0:
+            assert hasattr(state, "handle") or not device.is_capturing()
+        state.handle = True
+        return x + 1
+
+    state, model = threading.local(), graphed(needs_set_up)
+    assert values([on_new_thread(model, value) for value in range(3)]) == [1, 2, 3]
+    assert counts["record"] == 1
+
+
+def test_a_thread_waits_for_the_stream_that_last_used_its_graphs():
+    def serve(stream):
+        device.use_stream(stream)
+        return model(1)[0].item()
+
+    model, streams = graphed(), [device.Stream() for _ in range(4)]
+    assert [on_new_thread(serve, stream) for stream in streams] == [2] * 4
+    assert streams[2] in streams[3].waited_for
+
+
+def test_kept_graphs_do_not_outnumber_the_threads_that_were_active_together():
+    def serve(_):
+        answers = [model(value)[0].item() for value in range(3)]
+        all_there.wait()
+        return answers
+
+    model, all_there = graphed(), threading.Barrier(3, timeout=LONG)
+    for _ in range(5):
+        tasks = [Task(serve, index) for index in range(3)]
+        assert list(map(result_once_gone, tasks)) == [[1, 2, 3]] * 3
+    assert (counts["record"], live_graphs()) == (3, 3)
+
+
+@pytest.mark.harmless
+def test_graphs_are_freed_with_their_model():
+    model, pool = graphed(), ThreadPoolExecutor(1)
+    for run in (on_new_thread, lambda function: pool.submit(function).result(), lambda function: function()):
+        run(lambda model=model: [model(0).sum() for _ in range(4)])
+    del model
+    assert live_graphs() == 0
+
+
+@pytest.mark.parametrize("who", ["this thread", "another thread"])
+def test_an_output_outlasts_a_reset_and_then_frees_the_pool(who):
+    model = graphed()
+    for _ in range(4):
+        output = model(1)
+    (pool,) = map(weakref.ref, device._pools.values())
+    trees.reset_cudagraph_trees() if who == "this thread" else on_thread(trees.reset_cudagraph_trees)
+    del model  # as dynamo's part of a reset drops the compiled code
+    gc.collect()
+    assert output[0] == 2
+    del output
+    gc.collect()
+    assert pool() is None
+
+
+@pytest.mark.harmless
+def test_a_reset_does_not_wait_for_a_call():
+    call = Task(graphed(pause := Pause()), 1)
     with pause:
-        assert Task(warm, 5).result(10)[0][0] == 6
-    assert call.result()[0][0] == 2
+        torch.compiler.reset(), trees.reset_cudagraph_trees()
+    assert call.result()[0] == 1
 
 
-@pytest.mark.on_stock("the awaited state never came")
-def test_ctrl_c_during_a_shared_warm_up_leaves_the_graph_usable():
-    def model(inputs):
-        if inputs[0][0] == 1:
-            wait_until(lambda: is_blocked(threading.main_thread()))  # or the signal would not wake it
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            pause()
-        return [inputs[0] + 1]
+@pytest.mark.harmless
+def test_the_users_code_runs_on_the_calling_thread():
+    def op(x):
+        assert lock.acquire(timeout=LONG)
+        lock.release()
+        return x * state.scale
 
-    pause, function = Pause(), stub_graph(model)
-    on_thread(shared := stub_graph(), 0), shared(0)
-    with pytest.raises(KeyboardInterrupt):
-        function(1)
-    with pause:
-        answers = [on_thread(function, value) for value in (2, 3)]
-    assert [answer[0][0] for answer in answers] == [3, 4]
+    def serve():
+        state.scale = 10
+        with lock:
+            return [model(value)[0].item() for value in range(4)]
+
+    state, lock, model = threading.local(), threading.RLock(), graphed(op)
+    assert on_thread(serve) == [0, 10, 20, 30]
 
 
-@pytest.mark.parametrize("after_a_reset", [False, True])
-def test_another_threads_compiled_call_does_not_begin_this_threads_next_step(after_a_reset):
-    function, step = torch.compile(new_function(), backend="eager"), trees.CUDAGraphTreeManager.get_curr_generation
-    stub_graph()(1)
-    if after_a_reset:
-        torch.compiler.reset()
-    steps = [step(), (on_thread(function, torch.ones(1)), step())[1], (function(torch.ones(1)), step())[1]]
-    assert steps[0] == steps[1] != steps[2]
+@pytest.mark.harmless
+def test_first_calls_beside_warm_ups_all_end(caplog):
+    models = [graphed() for _ in range(6)]
+    assert together(6, lambda index: [model(index)[0].item() for model in models * 3]) == [
+        [index + 1] * 18 for index in range(6)
+    ]
+    assert messages(caplog) == []
 
 
-def captures_nothing():
-    autopatch.uninstall()
-    torch.cuda.graph.__enter__ = lambda self: None
-    torch.cuda.graph.__exit__ = lambda self, *exception: None
-    autopatch.install()
+def test_a_backward_pass_on_autograds_thread_uses_the_graphs_of_its_starter():
+    def train():
+        for value in range(3):
+            saved = forward(value)
+            results = []
+            backward_on_autograds_thread(lambda: results or on_engine_thread(results, saved))  # noqa: B023
+            assert results == [2 * value + 2]
+        manager = trees.get_container(0).tree_manager
+        return sorted(mode.name for mode in manager.id_to_mode.values()), all_there.wait() >= 0
 
+    def on_engine_thread(results, saved):
+        if type(threading.current_thread()).__name__ == "_DummyThread":
+            results.append(backward(saved)[0].item())
 
-@pytest.mark.parametrize("first", ["capture", "tuning"])
-def test_a_capture_and_a_tuning_wait_for_each_other(first):
-    def capture(during):
-        with object.__new__(torch.cuda.graph):
-            during()
-
-    def tuning(during):
-        tuned(lambda x, n, B: during()).run(None, 1)
-
-    pause = Pause()
-    captures_nothing()
-    early, late = (capture, tuning)[:: 1 if first == "capture" else -1]
-    tasks = [Task(early, pause)]
-    with pause:
-        tasks.append(Task(late, int).until_blocked())
-        assert not tasks[1].done()
-    assert [task.result() for task in tasks] == [None, None]
+    forward, backward = graphed(kind="forward"), part_of_a_step(lambda x: 2 * x, "backward")
+    all_there = threading.Barrier(2, timeout=LONG)
+    first = Task(train).until_blocked()
+    assert [on_thread(train), first.result()] == [(["BACKWARD", "FORWARD"], True)] * 2

@@ -12,6 +12,7 @@ from torch._dynamo import config
 from torch_support import TORCH, Backend, miss_together, new_function
 
 X = torch.ones(2)
+pytestmark = pytest.mark.skipif(TORCH >= (2, 16), reason="upstream is right here")
 
 
 def entries(function):
@@ -91,3 +92,16 @@ def test_an_isolated_region_that_hit_its_limit_compiles_again_after_a_reset(othe
             function(torch.ones(2)), function(torch.ones(3))
             assert len(backend.graphs) == rounds
             torch.compiler.reset()
+
+
+@pytest.mark.harmless
+def test_a_reset_walks_the_stacks_twice_at_most_and_leaves_the_collector_as_it_was():
+    walks, frames = [], sys._current_frames
+    sys._current_frames = lambda: (walks.append(None), frames())[1]
+    for is_collecting in (True, False):
+        kept = [torch.compile(new_function(), backend="eager") for _ in range(4)]
+        [ThreadPoolExecutor(1).submit(function, X).result() for function in kept]
+        gc.enable() if is_collecting else gc.disable()
+        walks.clear(), torch.compiler.reset()
+        assert len(walks) <= 2
+        assert gc.isenabled() == is_collecting

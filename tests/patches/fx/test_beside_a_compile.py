@@ -1,6 +1,7 @@
 """One thread's compile or trace does not break another."""
 
 import inspect
+import math
 import multiprocessing.pool
 import os
 import pickle
@@ -13,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from functorch.compile import nop
-from support import LONG, Pause, Task, call, messages, on_thread, result_once_gone, wait_until
+from support import HELPERS, LONG, Pause, Task, call, is_blocked, messages, on_thread, result_once_gone, wait_until
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.comptime import comptime
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, get_proxy_mode, make_fx
@@ -76,7 +77,8 @@ def test_warm_calls_and_eager_modules_work_beside(activity):
         assert on_thread(lambda: (linear(X), flags())) == (expected, (False, False, False))
         waited = not (caller := Task(warm, X).until_blocked()).done()
     busy.result()
-    assert (caller.result(), waited) == (expected, activity is in_export and TORCH >= (2, 16))  # see docs/limits.md
+    assert caller.result() == expected
+    assert not waited
     assert (len(backend.graphs), len(backend.runs), flags()) == (1, 2, (False, False, False))
 
 
@@ -169,12 +171,20 @@ def test_a_trace_that_compiles_against_a_compile_that_traces():
     assert (trace.result()(X), other.result()) == (X.sin(), 2)
 
 
-def test_a_helper_that_we_do_not_know_of_waits_only_once(caplog):
-    helper = multiprocessing.pool.ThreadPool(1)
-    for locks.SHORT_WAIT in (0.05, 10_000):
-        backend = Backend(lambda: helper.apply_async(in_make_fx, [lambda x: x]).get(LONG))
-        assert torch.compile(new_function(), backend=backend)(X) == 2
+def test_a_helper_that_we_do_not_know_of_waits_once_for_a_compile_and_again_for_the_next(caplog):
+    def hand_over_twice():
+        for locks.SHORT_WAIT in (0.05, 10_000):
+            helper.apply_async(in_make_fx, [lambda x: x]).get(LONG)
+
+    helper, pause = multiprocessing.pool.ThreadPool(1), Pause()
+    assert torch.compile(new_function(), backend=Backend(hand_over_twice))(X) == 2
     assert ["AUTOPATCH_DISABLE=fx-turns" in message for message in messages(caplog)] == [True]
+    compiling, has_begun = Task(in_backend, pause), threading.Event()
+    with pause:
+        later = helper.apply_async(lambda: (has_begun.set(), in_make_fx(lambda x: x))[1])
+        wait_until(lambda: later.ready() or (has_begun.is_set() and is_blocked(helper._pool[0])))
+        assert not later.ready()
+    assert (compiling.result(), later.get(LONG)(X)) == (2, 2)
 
 
 def test_the_helpers_of_a_compile_take_turns_among_themselves():
@@ -203,16 +213,56 @@ def test_a_thread_or_pool_worker_belongs_to_a_trace_only_until_it_ends():
     assert later.result()(X) == 2
 
 
-def test_a_strangers_eager_call_of_the_traced_model_stays_eager():
-    class Model(torch.nn.Linear):
-        def forward(self, x):
-            return super().forward(pause(x))
+@pytest.mark.harmless
+@pytest.mark.parametrize("helper", HELPERS)
+@pytest.mark.parametrize("use", ["a call", "a call of a parent", "a parameter"])
+def test_what_a_helper_does_with_the_traced_model_and_real_tensors_is_traced(helper, use):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
 
-    pause = Pause()
-    trace = Task(torch.fx.symbolic_trace, model := Model(1, 1))
+        def forward(self, x):
+            uses = {
+                "a call": self.block[0],
+                "a call of a parent": self.block,
+                "a parameter": lambda y: y * layer.weight,
+            }
+            return x + hand_over(lambda: uses[use](X))
+
+    hand_over, layer = HELPERS[helper](), (model := Model()).block[0]
+    traced = torch.fx.symbolic_trace(model)
+    torch.nn.init.constant_(layer.weight, 7)
+    assert traced(X) == 8
+
+
+@torch.fx.wrap
+def opaque(x):
+    return x + 1
+
+
+sqrt = math.sqrt
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x * math.sqrt(4), lambda x: x * sqrt(4), lambda x: opaque(x)], ids=["math", "name", "wrap"]
+)
+@pytest.mark.on_stock("")
+def test_a_warm_call_does_not_wait_for_a_trace_that_wraps_what_it_guards_on(function):
+    warm = torch.compile(function, backend=(backend := Backend()), dynamic=False)
+    warm(X)
+    for _ in range(3):
+        trace = Task(in_symbolic_trace, pause := Pause())
+        with pause:
+            assert [on_thread(warm, X) for _ in range(20)] == [2] * 20
+        trace.result()
+    assert (len(backend.graphs), len(backend.runs)) == (1, 61)
+    assert len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)) == 2
+    trace = Task(in_symbolic_trace, pause := Pause())
     with pause:
-        eager = model(X)
-    assert (type(eager), trace.result()(X), len(trace.result().graph.nodes)) == (torch.Tensor, eager, 5)
+        cold = Task(warm, torch.ones(3)).until_blocked()  # the spare entry keeps its other guards
+        assert not cold.done()
+    assert (cold.result().tolist(), len(backend.graphs)) == ([2] * 3, 2)
 
 
 @pytest.mark.on_stock("not installed as a submodule")

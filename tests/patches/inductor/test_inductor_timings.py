@@ -140,7 +140,7 @@ def fusion(machine, faster):
     graph = SimpleNamespace(device_type="cpu", get_current_device_or_throw=lambda: None)
     torch._inductor.codegen.triton.get_interface_for_device = lambda _: SimpleNamespace(device=nullcontext)
     with V.set_graph_handler(graph):
-        return TritonScheduling.benchmark_codegened_module(None, module)[0]
+        return object.__new__(TritonScheduling).benchmark_codegened_module(module)[0]
 
 
 def multi_kernel(machine, faster):

@@ -19,7 +19,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import autopatch
 from autopatch.core import cpus
-from autopatch.patches.triton import compile_threads, progress
+from autopatch.patches.triton import progress
+from autopatch.patches.triton.parallel_compile import compile_threads
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(TRITON < (3, 5), reason="Triton 3.4 cannot hand a compile over")]
 BLOCKS = (16, 32, 64, 128)

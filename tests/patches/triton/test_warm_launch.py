@@ -118,13 +118,13 @@ def test_a_warm_launch_does_not_wait_for_a_tuning(blocks, triton_is):
     assert cold.result() == 32
 
 
-def test_a_warm_launch_calls_only_the_kernel():
+def test_a_warm_launch_only_looks_up_its_config_and_calls_the_kernel():
     kernel, called = tuned(), []
     kernel.run(None, n=1), kernel.run(None, n=1)
     sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
     kernel.run(None, n=1)
     sys.setprofile(None)
-    assert [name for name in called if not name.startswith("<")] == ["run", "run", "block_size"]
+    assert [name for name in called if not name.startswith("<")] == ["run", "look_up", "run", "block_size"]
 
 
 @pytest.mark.on_stock("serialized")

@@ -1,0 +1,135 @@
+"""Patch `settings-env`: limits and other settings can come from the environment.
+
+Upstream: few keys have a variable, and the recompile limits have none.
+Patch: the limit variables and AUTOPATCH_CONFIG go into torch's own slot for defaults from the environment. It is
+process-wide on every torch, and ranks below anything that code assigns.
+Fallback: declines if a config entry has changed shape.
+Remove when: never; it is a feature.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextvars import ContextVar
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from autopatch.core import log, options
+from autopatch.core.edits import Edits, expect
+from autopatch.core.errors import AutopatchError
+from autopatch.core.options import setting_name, split_setting, variable_for
+from autopatch.core.stack import caller
+from autopatch.settings.store import Setting, assignments_are_shared
+
+from . import assignments
+from .assignments import LIMITS, variables
+from .discovery import for_every_config, forget_cached_keys, is_kept_apart
+
+DYNAMO = "torch._dynamo.config"
+
+_pending: list[options.ConfigItem] = []  # AUTOPATCH_CONFIG items whose module is not imported yet
+
+
+def apply(config_module: Any, edits: Edits) -> None:
+    expect(config_module, "ConfigModule", "_ConfigEntry")
+    expect(config_module._ConfigEntry, "env_value_default", "alias")
+    _pending[:] = options.current.config
+    for cleanup in (variables.clear, _pending.clear, forget_cached_keys):
+        edits.on_undo(cleanup)
+    for_every_config(config_module, edits, lambda module: _fill(module, edits))
+    forget_cached_keys()
+
+
+def check_before_compile() -> None:
+    # An unknown key must not go unnoticed just because nothing has imported its module.
+    while _pending:
+        item = _pending[0]
+        try:
+            import_module(split_setting(item.name)[0])
+        except ImportError:
+            log.defer(f"AUTOPATCH_CONFIG names {item.name}, but this torch has no such config module")
+        _pending[:] = [other for other in _pending if other is not item]
+    dynamo = sys.modules[DYNAMO]
+    variable = variables.get("dynamo.fail_on_recompile_limit_hit")
+    if variable and dynamo.fail_on_recompile_limit_hit and dynamo.suppress_errors:
+        raise AutopatchError(
+            f"{variable} asks for an error at the recompile limit, but torch._dynamo.config.suppress_errors "
+            "is on, and torch does not allow both. Turn one of them off."
+        )
+
+
+def resolve(module: Any, key: str) -> tuple[str, str]:
+    """The (module name, key) that an alias stands for, as far as loaded modules can tell."""
+    name = module.__name__
+    while (entry := getattr(sys.modules.get(name), "_config", {}).get(key)) and entry.alias:
+        own = entry.alias.startswith(f"{name}.")
+        name, key = (name, entry.alias.removeprefix(f"{name}.")) if own else entry.alias.rsplit(".", 1)
+    return name, key
+
+
+def _fill(module: Any, edits: Edits) -> None:
+    is_in_store = any(isinstance(entry.user_override, Setting) for entry in module._config.values())
+    if not is_in_store and not is_kept_apart(module):  # a Setting sees its assignments itself
+        _watch_assignments(type(module), edits)
+    for item in list(_pending):
+        name, key = split_setting(item.name)
+        if name == module.__name__:
+            _pending.remove(item)
+            _fill_item(module, key, item, edits)
+    if module.__name__ == DYNAMO:
+        _fill_limits(module, edits)
+
+
+def _fill_item(module: Any, key: str, item: options.ConfigItem, edits: Edits) -> None:
+    from .values import convert
+
+    if key not in module._config:
+        hint = log.did_you_mean(item.name, (setting_name(module.__name__, known) for known in module._config))
+        log.defer(f"AUTOPATCH_CONFIG names {item.name}, which this torch does not have.{hint}")
+        return
+    name, key = resolve(module, key)
+    target = module if name == module.__name__ else sys.modules.get(name)
+    if target is None or not hasattr(target, "_config"):
+        _pending.append(item._replace(name=setting_name(name, key)))
+        return
+    entry = target._config[key]
+    try:
+        _set_default(target, key, convert(item.text, entry.default, entry.value_type), "AUTOPATCH_CONFIG", edits)
+    except ValueError as error:
+        log.defer(f"AUTOPATCH_CONFIG has {item.name}={item.text}, which is not valid: {error}")
+
+
+def _fill_limits(dynamo: Any, edits: Edits) -> None:
+    for key in LIMITS:
+        if (value := getattr(options.current, key)) is not None:
+            _set_default(dynamo, key, value, variable_for(key), edits)
+    limit = options.current.recompile_limit
+    cap = "accumulated_recompile_limit"
+    if limit is not None and f"dynamo.{cap}" not in variables and dynamo._config[cap].default < limit:
+        _set_default(dynamo, cap, limit, variable_for("recompile_limit"), edits)  # or it would cap the limit
+
+
+def _set_default(module: Any, key: str, value: Any, variable: str, edits: Edits) -> None:
+    if module.__name__ == DYNAMO and key in LIMITS and value < 0:
+        raise ValueError("expected a whole number, 0 or more")
+    entry = module._config[key]
+    edits.on_undo(partial(setattr, entry, "env_value_default", entry.env_value_default))
+    entry.env_value_default = value
+    variables[setting_name(module.__name__, key)] = variable
+
+
+def _watch_assignments(config_class: Any, edits: Edits) -> None:
+    """Each config module has a class of its own."""
+
+    @edits.replacing(config_class, "__setattr__", "name", "value")
+    def watched(self: Any, name: str, value: Any) -> None:
+        entry = self._config.get(name) if edits.is_on else None
+        if getattr(entry, "deprecated", False):
+            self._warn_if_deprecated(name, entry)  # it warns once, and from here it names the user's line
+        watched.__wrapped__(self, name, value)
+        if entry is not None and entry.alias is None and (origin := assignments.find_origin(caller())):
+            place = self.__name__, name
+            is_shared = assignments_are_shared() or not isinstance(entry.user_override, ContextVar)
+            assignments.note(place, entry, value, origin, is_shared=is_shared)
+            assignments.warn_if_it_overrides_a_variable(place, entry, value, origin)

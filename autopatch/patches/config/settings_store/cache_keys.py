@@ -1,0 +1,72 @@
+"""Makes `get_hash`, `save_config` and inductor's cache keys agree with what the thread reads.
+
+torch caches them until the same context assigns, but with us a value can also change from outside.
+"""
+
+from __future__ import annotations
+
+import inspect
+from contextvars import ContextVar
+from typing import Any
+
+from autopatch.core.edits import Args, Edits, Kwargs, expect_function
+from autopatch.core.errors import Declined
+from autopatch.core.unsafe import PassesForContextVar
+from autopatch.patches.config.discovery import DIRTY_FLAGS, forget_cached_keys
+from autopatch.settings.store import fingerprint
+
+
+class _DirtyFlag(PassesForContextVar):
+    """Stands in for a ContextVar that says whether a cache is dirty. It also says so after a change from outside."""
+
+    def __init__(self, name: str, *, default: Any) -> None:
+        self.name = name
+        self._dirty = default
+        self._state: ContextVar[tuple[object, Any]] = ContextVar(name, default=(None, default))
+
+    def get(self) -> Any:
+        seen, value = self._state.get()
+        now = fingerprint()
+        if seen == now:
+            return value
+        self._state.set((now, self._dirty))
+        return self._dirty
+
+    def set(self, value: Any) -> None:
+        # This keeps the fingerprint from before torch filled its cache, so a change meanwhile is not missed.
+        seen, known = self._state.get()
+        if value is not known:
+            self._state.set((seen, value))
+
+
+def adopt(module: Any, edits: Edits) -> None:
+    def use(flag_class: Any) -> None:
+        for name in DIRTY_FLAGS.keys() & vars(module):
+            vars(module)[name] = flag_class(vars(module)[name].name, default=DIRTY_FLAGS[name])
+
+    edits.on_undo(lambda: use(ContextVar))
+    use(_DirtyFlag)
+
+
+def check_shape(config_module: Any, edits: Edits) -> None:
+    names = inspect.unwrap(expect_function(config_module, "ConfigModule.get_hash")).__code__.co_names
+    if "_is_dirty" in names:
+        edits.wrap(config_module, "ConfigModule.get_hash", _hash_afresh)
+        edits.on_undo(forget_cached_keys)
+    elif "_hash_dirty_var" not in names:
+        raise Declined("ConfigModule.get_hash has no dirty flag that we know")
+
+
+def _hash_afresh(wrapped: Any, module: Any, args: Args, kwargs: Kwargs) -> Any:
+    """torch 2.12 keeps one digest for all threads."""
+    return wrapped.__func__(_WithoutDigest(module))
+
+
+class _WithoutDigest:
+    _is_dirty = True
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)

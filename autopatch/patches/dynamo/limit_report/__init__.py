@@ -1,0 +1,191 @@
+"""Patch `limit-report`: each compile leaves an event with its cause and outcome, and a limit hit is explained.
+
+Upstream: a recompile, a skipped frame and a suppressed error are silent or nearly so, unless TORCH_LOGS was set ahead.
+Patch: note them for the report as they pass. limit_hits.py logs one more warning at a function's first hit.
+Fallback: declines if `exceeds_recompile_limit` or `_compile` has changed shape.
+Remove when: never; it is a feature.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from autopatch.core import events
+from autopatch.core.edits import Args, Edits, Kwargs, expect, expect_function
+from autopatch.core.errors import Declined
+from autopatch.core.scopes import Scope, own_scopes, scope_value
+from autopatch.core.stack import outside_caller
+from autopatch.patches.config import assignments
+from autopatch.patches.dynamo import frames
+
+_MISSED_AT = "when this thread missed dynamo's cache"
+# Usual names in a decorator's closure.
+_WRAPPED = ("fn", "func", "function", "f", "forward", "module", "model")
+_NOTHING_TO_COMPILE = re.compile("no content in function call|No ops traced|No graph captured", re.IGNORECASE)
+_SKIPPED_EARLY = re.compile("tracing is disabled|dispatch mode")
+
+
+class _Compile:
+    """What is learnt during one compile."""
+
+    def __init__(self, name: str, label: str = "") -> None:
+        self.name = name
+        self.label = label
+        self.owner = 0  # the id of the module whose method this is
+        self.cause = ""  # stays empty if dynamo turns the frame down at a glance
+        self.hit_limit = False
+        self.why_skipped = ""
+
+
+def apply(convert_frame: Any, edits: Edits) -> None:
+    expect(convert_frame.exc, "SkipFrame", "Unsupported", "UserError")
+    expect(sys.modules["torch._dynamo.utils"], "graph_break_reasons")
+    caller = expect_function(convert_frame, "_compile", "code").__code__
+    if not {"code", "recompile_reason"} <= {*caller.co_varnames, *caller.co_cellvars}:
+        raise Declined("convert_frame._compile does not keep a recompile_reason")
+    edits.wrap(convert_frame, "exceeds_recompile_limit", _check_limit, "cache_size")
+    edits.wrap(convert_frame.exc, "SkipFrame.__init__", _note_skip)
+    frames.wrap_conversion(edits, _run_compile)
+    frames.wrap_miss(edits, _run_miss)
+
+
+def apply_to_inductor(compile_fx: Any, edits: Edits) -> None:
+    edits.wrap(compile_fx, "_compile_fx_inner", _run_inductor)
+
+
+def _check_limit(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    verdict = wrapped(*args, **kwargs)
+    exceeded, limit = verdict
+    variables = getattr(outside_caller(), "f_locals", {})  # `_compile` does not pass the failed guard
+    if "code" in variables:
+        _note_cause(events.function_name(variables["code"]), variables.get("recompile_reason"), exceeded, limit)
+    return verdict
+
+
+def _note_skip(wrapped: Any, skip: Any, args: Args, kwargs: Kwargs) -> None:
+    """Dynamo catches it, and older releases keep no reason."""
+    wrapped(*args, **kwargs)
+    if current := scope_value(_Compile):
+        current.why_skipped = str(skip)
+
+
+def _note_cause(function: str, reason: str | None, exceeded: bool, limit: str) -> None:
+    guard = (reason or "").partition("\nUser stack trace")[0].strip()[:500]
+    current = scope_value(_Compile) or _Compile(function)
+    current.cause = re.sub(r"^[\w!]+(/\w+)+: ", "", guard) or "first call"  # without the compile's id
+    current.hit_limit = exceeded
+    events.note_variant(function, current.label, current.owner, current.cause)
+    events.count(events.functions, function, **{"limit_hits" if exceeded else "compiles": 1})
+    assignments.note_those_unseen_here()
+    if exceeded:
+        from . import limit_hits
+
+        limit_hits.tell(function, limit, guard)
+
+
+def _run_miss(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Around the wait for dynamo's lock."""
+    frame = args[0]
+    result = Scope({_MISSED_AT: time.perf_counter()}).run(wrapped, *args, **kwargs)
+    reason = getattr(result, "skip_reason", None) or ""  # from torch 2.13
+    if _SKIPPED_EARLY.search(reason):
+        events.note_not_compiled(events.function_name(frame.f_code), _describe(frame).label, "skipped", reason)
+    return result
+
+
+def note_shared(frame: Any) -> None:
+    """The thread has waited for another's compile, and runs that."""
+    current = _describe(frame)
+    events.count(events.functions, current.name, duplicates_avoided=1)
+    events.add(
+        "compile", current.name, 0.0, "another thread's compile", "shared", label=current.label, waited=_waited()
+    )
+
+
+def _run_compile(wrapped: Any, converter: Any, args: Args, kwargs: Kwargs) -> Any:
+    exc = sys.modules["torch._dynamo.exc"]
+
+    def outcome_of(result: Any, error: BaseException | None) -> tuple[str, str]:
+        if current.hit_limit:
+            return "limit hit", ""
+        if error is not None:
+            must_compile = converter._one_graph or getattr(getattr(converter, "_box", None), "error_on_graph_break", 0)
+            runs_eagerly = isinstance(error, (exc.Unsupported, exc.UserError)) and not must_compile
+            return "skipped" if runs_eagerly else "failed", f"{type(error).__name__}: {error}"
+        if result.guarded_code is not None:
+            return "compiled", ""
+        return "empty" if _NOTHING_TO_COMPILE.search(current.why_skipped) else "skipped", current.why_skipped
+
+    current = _describe(args[0])
+    return _run(current, partial(wrapped, *args, **kwargs), outcome_of)
+
+
+def _run_inductor(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """For a compile that does not pass dynamo."""
+    lower = partial(wrapped, *args, **kwargs)
+    if scope_value(_Compile):
+        return lower()
+    is_backward = sys.modules["torch"]._C._current_graph_task_id() != -1
+    current = _Compile("a backward graph" if is_backward else "a direct call of inductor")
+    current.cause = "first call"
+    return _run(current, lower, lambda _, error: ("failed", repr(error)) if error else ("compiled", ""))
+
+
+def _run(current: _Compile, compile_it: Callable[[], Any], outcome_of: Callable[..., tuple[str, str]]) -> Any:
+    graph_breaks = getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", [])
+    breaks_before = len(graph_breaks)
+    is_nested = scope_value(_Compile) is not None
+    waited = _waited()
+    started = time.perf_counter()
+
+    def note(result: Any, error: BaseException | None) -> None:
+        seconds = time.perf_counter() - started
+        if not is_nested:
+            events.note_compile_time(current.name, seconds)
+        if current.cause:
+            outcome, reason = outcome_of(result, error)
+            breaks = max(0, len(graph_breaks) - breaks_before)
+            details = {"label": current.label, "reason": reason, "waited": waited, "graph_breaks": breaks}
+            events.add("compile", current.name, seconds, current.cause, outcome, **details)
+
+    try:
+        result = Scope({_Compile: current}).run(compile_it)
+    except Exception as error:
+        note(None, error)
+        raise
+    note(result, None)
+    return result
+
+
+def _waited() -> float:
+    now = time.perf_counter()
+    return float(now - scope_value(_MISSED_AT, now, among=own_scopes()))
+
+
+def _describe(frame: Any) -> _Compile:
+    """A decorator's `wrapper` tells a user nothing, so look for the module or function behind it."""
+    code = frame.f_code
+    variables = frame.f_locals
+    current = _Compile(events.function_name(code))
+    module_class = sys.modules["torch"].nn.Module
+    first = variables.get(code.co_varnames[0]) if code.co_varnames else None
+    if type(first) is tuple and first and not code.co_argcount:  # *args
+        first = first[0]
+    wrapped = [variables.get(name) for name in _WRAPPED if name in code.co_freevars]
+    is_method = code.co_varnames[:1] == ("self",) or any(type(value) is FunctionType for value in wrapped)
+    for value in (first if is_method else None, *wrapped):
+        owner = value.__self__ if type(value) is MethodType else value
+        if issubclass(type(owner), module_class):  # isinstance could run the user's code
+            current.label = type(owner).__name__
+            current.owner = id(owner)
+            break
+        if type(value) is FunctionType and value is not first:
+            current.label = value.__qualname__
+            break
+    return current

@@ -1,0 +1,66 @@
+"""A trace replaces `Module.__call__` and `Module.__getattr__`. Uses that it cannot need get the original methods."""
+
+from __future__ import annotations
+
+import sys
+from functools import update_wrapper
+from typing import Any
+
+from autopatch.core.edits import Args, Kwargs
+from autopatch.core.scopes import scope_value
+from autopatch.patches.fx import traces
+from autopatch.patches.fx.traces import Trace
+
+
+def confine(wrapped: Any, patcher: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A wrapper for `_Patcher.patch_method`."""
+    trace = scope_value(Trace)
+    if trace is None or len(args) < 3:
+        return wrapped(*args, **kwargs)
+    cls, name, traced, *rest = args
+    # For any other module than its own, a symbolic trace's `__getattr__` does what the original does.
+    if name == "__call__" or _is_make_fx(trace.tracer):
+        traced = _Method(trace, traced, getattr(cls, name))
+    return wrapped(cls, name, traced, *rest, **kwargs)
+
+
+class _Method:
+    """It chooses when Python looks the method up, so no frame of ours shows in a node's stack trace."""
+
+    def __init__(self, trace: Trace, traced: Any, untraced: Any) -> None:
+        update_wrapper(self, traced)
+        self._trace = trace
+        self._traced = traced
+        self._untraced = untraced
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        method = self._traced if _takes_part(self._trace, module) else self._untraced
+        return method.__get__(module, owner)
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__get__(module)(*args, **kwargs)
+
+
+def _takes_part(trace: Trace, module: Any) -> bool:
+    tracer = trace.tracer
+    if tracer is not None and not scope_value(trace):
+        if _is_make_fx(tracer):
+            traces.join_by_dispatch_mode()
+        elif _may_record(tracer, module):  # we cannot tell this thread from a helper, so it is traced as on stock
+            trace.join()
+    return bool(scope_value(trace))
+
+
+def _is_make_fx(tracer: Any) -> bool:
+    """It records only threads that have its dispatch mode."""
+    return hasattr(tracer, "tensor_tracker")
+
+
+def _may_record(tracer: Any, module: Any) -> bool:
+    """FX's own tracer raises for a module that is no part of the traced model. A library's may accept any."""
+    stock = sys.modules["torch.fx._symbolic_trace"].Tracer
+    if any(getattr(type(tracer), name) is not getattr(stock, name) for name in ("path_of_module", "call_module")):
+        return True
+    return any(module is known for known in tracer.root.modules())

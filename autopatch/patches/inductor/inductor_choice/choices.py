@@ -1,0 +1,63 @@
+"""What the steps of `inductor-choice` share: name what inductor is about to choose, and take that to `pins/`."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from autopatch.core import events
+from autopatch.core.scopes import Scope, scope_value
+from autopatch.patches.inductor.kernel_names import IS_CANDIDATE, digest, id_of, label, name_of
+from autopatch.patches.triton import describe
+from autopatch.pins import decide
+from autopatch.pins.launch import ChoiceKey, Fits, Items
+
+GRID = "autopatch_grid"  # in a kernel's inductor_meta: its configs, before the disk cache narrows them
+
+
+class _Thread(threading.local):
+    baked: tuple[tuple[ChoiceKey, Items], ...] = ()  # answers that have gone into the graph that is being compiled
+
+
+here = _Thread()
+
+
+def choice_key(name: str, device_type: str, *inputs: Any, generated: bool = True) -> ChoiceKey:
+    return ChoiceKey(name, digest(inputs), "cpu" if device_type == "cpu" else describe.device(), generated)
+
+
+def about_kernel(tuner: Any, *more: Any) -> ChoiceKey:
+    return choice_key(name_of(tuner), tuner.device_props.type, id_of(tuner), *more, generated=not tuner.custom_kernel)
+
+
+def decided(
+    asked: ChoiceKey, fits: Fits, tune: Callable[[], Items], first: Callable[[], Items], *, bakes: bool = True
+) -> Items:
+    """`tune` returns nothing if it has no winner. An answer that `bakes` becomes part of a cached graph."""
+    if scope_value(IS_CANDIDATE):
+        return tune()
+    if answer := decide.ask(asked, fits):
+        config = first() if answer.how == "first" else answer.config
+        events.count(events.kernels, label(asked.name), **{answer.how: 1})
+    else:
+        started = time.perf_counter()
+        if config := tune():
+            seconds = time.perf_counter() - started
+            events.count(events.kernels, label(asked.name), tuned=1, tuning_seconds=seconds)
+            events.note_tuning(label(asked.name), seconds, {})
+            config = decide.tell(asked, config, fits)
+    if config and (bakes or _compiles_kernels_into_graph()):
+        here.baked += ((asked, config),)
+    return config
+
+
+def run_timing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return Scope({IS_CANDIDATE: True}).run(function, *args, **kwargs)
+
+
+def _compiles_kernels_into_graph() -> bool:
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return virtualized is not None and getattr(virtualized.V.graph, "cpp_wrapper", False) is True

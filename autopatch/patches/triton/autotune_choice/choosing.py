@@ -1,0 +1,93 @@
+"""Takes a cold launch to `pins/`, and launches with the answer."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from autopatch import pins
+from autopatch.core import events, versions
+from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.patches.triton import describe, stock_parts
+from autopatch.patches.triton.cold_launch import ColdLaunch
+from autopatch.patches.triton.state import is_foreign, launch_of, state_of
+from autopatch.pins import decide
+from autopatch.pins.launch import Launch
+
+from . import foreign_runs
+
+
+class _Question(NamedTuple):
+    pruned: list[Any]
+    valid: list[Any]  # the same configs, in the grid's order
+    described: Launch
+
+
+def ask(launch: ColdLaunch) -> Callable[[], Any] | None:
+    tuner = launch.tuner
+    tuner.nargs = dict(zip(tuner.arg_names, launch.args, strict=False))
+    pruned = list(tuner.prune_configs(launch.kwargs))
+    valid = describe.in_grid_order(tuner, pruned)
+    question = _Question(pruned, valid, describe.launch(tuner, launch.arguments(), valid))
+    launch.scope.values[_Question] = question
+    choice = decide.choose(question.described)
+    return None if choice is None else partial(_launch_with, launch, question, choice)
+
+
+def _launch_with(launch: ColdLaunch, question: _Question, choice: decide.Choice) -> Any:
+    triton = sys.modules["triton"]
+    errors = triton.runtime.errors
+    cannot_run = errors.OutOfResources, errors.PTXASError, triton.compiler.errors.CompileTimeAssertionFailure
+    configs = [question.valid[place] for place in choice.places]
+    _reset_arguments(launch, question, configs[0])
+    launch.scope.values[decide.Choice] = choice
+    for config in configs:
+        launch.tuner.cache[launch.key] = config
+        if choice.how != "first":  # other threads must not use a first config until it is known to run
+            launch.release_key()
+        try:
+            result = launch.run()
+        except BaseException as error:
+            if choice.how == "first":
+                launch.tuner.cache.pop(launch.key, None)
+            if config is configs[-1] or not isinstance(error, cannot_run):  # those come before the kernel starts
+                raise
+        else:
+            events.count(events.kernels, launch.name, **{choice.how: 1})
+            launch.note_winner(config)
+            return result
+
+
+def share(launch: ColdLaunch, edits: Edits, *, from_disk: bool) -> None:
+    tuner = launch.tuner
+    question = launch.scope.values.get(_Question)
+    if state_of(tuner).has_own_key:
+        foreign_runs.report(tuner, edits, pins_hold=True)
+    elif question is not None and launch.key in tuner.cache:
+        place = decide.publish(question.described, describe.values([tuner.cache[launch.key]])[0])
+        if place is not None:
+            tuner.cache[launch.key] = question.valid[place]
+        if from_disk and pins.asked_for(pins_too=False):
+            _reset_arguments(launch, question, tuner.cache[launch.key])  # as those will, who replay or adopt it
+
+
+def prune(stock: Callable[..., Any], tuner: Any, args: Args, kwargs: Kwargs, edits: Edits) -> Any:
+    """In the place of `Autotuner.prune_configs`, which is the first thing that any `run` does when it misses."""
+    launch = launch_of(tuner)
+    values = {} if launch is None else launch.scope.values
+    if decide.Choice in values and launch.key in tuner.cache:  # it should have hit, so that `run` has another key
+        state_of(tuner).has_own_key = True
+        del tuner.cache[launch.key]
+    is_pruned = _Question in values and stock_parts.has_stock(tuner, "prune_configs")
+    configs = values[_Question].pruned if is_pruned else stock(*args, **kwargs)
+    if is_foreign(tuner):
+        return foreign_runs.narrow(tuner, args[0] if args else kwargs["kwargs"], list(configs), edits)
+    return configs
+
+
+def _reset_arguments(launch: ColdLaunch, question: _Question, config: Any) -> None:
+    """A timing ends by zeroing the `reset_to_zero` arguments. A first launch must not depend on who timed."""
+    if len(question.valid) > 1 or versions.TIMES_A_LONE_CONFIG.holds():
+        launch.tuner.pre_hook(launch.arguments() | config.all_kwargs(), reset_only=True)
