@@ -25,8 +25,9 @@ def test_dynamo_does_not_look_into_a_frame_that_it_skips_by_name():
         def __setattr__(self, name, value):
             object.__setattr__(self, name, value)
 
-    node, dead = Node(), [weakref.proxy(Node())]
-    link = torch.compiler.disable(lambda: setattr(node, "parent", dead[0]), recursive=False)
+    node, orphan = Node(), Node()
+    orphan.parent = weakref.proxy(Node())
+    link = torch.compiler.disable(lambda: setattr(node, "parent", orphan.parent), recursive=False)
     assert torch.compile(lambda x: (link(), x + 1)[1], backend="eager")(X) == 2
 
 
@@ -102,7 +103,8 @@ def test_no_file_of_ours_shows_in_a_nodes_stack_trace():
 def test_an_attribute_that_the_user_has_set_follows_the_next_tuning(attribute):
     setattr(kernel := tuned(), attribute, 0)
     kernel.run(None, 1)
-    assert getattr(kernel, attribute) is vars(kernel)[attribute] != 0
+    assert getattr(kernel, attribute) is vars(kernel)[attribute]
+    assert vars(kernel)[attribute]
 
 
 def test_a_hook_reads_the_tuners_own_cache_results():

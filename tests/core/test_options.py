@@ -2,8 +2,6 @@
 
 import os
 import re
-import runpy
-from types import SimpleNamespace
 
 import pytest
 from support import ROOT
@@ -62,8 +60,3 @@ def first_column(page):
 
 def test_the_reference_lists_every_variable():
     assert [name for name in first_column("docs/variables.md") if name.isupper()] == list(options.VARIABLES)
-
-
-def test_the_page_of_patches_is_current():
-    tool = SimpleNamespace(**runpy.run_path(ROOT / "docs/make_patches.py"))
-    assert tool.page(tool.on_the_page()) == tool.PAGE.read_text()

@@ -1,6 +1,7 @@
 """install, uninstall and status."""
 
 import contextvars
+import re
 import sys
 import threading
 
@@ -12,6 +13,7 @@ from torch._dynamo import config
 from torch_support import everything_patchable, new_function, per_context, tuned
 
 import autopatch
+from autopatch.lifecycle import registry
 from autopatch.lifecycle.catalog import PATCHES
 
 OPT_IN = ",".join(patch.name for patch in PATCHES if patch.is_opt_in)
@@ -93,16 +95,35 @@ def test_after_uninstall_the_caller_keeps_its_settings_and_all_still_works():
     assert (kernel.run(None, 1), kernel.run(None, 2), function(torch.ones(2)).tolist()) == (32, 32, [2, 2])
 
 
-@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
 @pytest.mark.slow
-def test_each_patch_can_be_left_out(patch):
-    restart(AUTOPATCH_ENABLE=OPT_IN, AUTOPATCH_DISABLE=patch.name, AUTOPATCH_STRICT=1)
-    dependants = {other.name for other in PATCHES if other.requires == patch.name}
-    assert {name for name, state in states().items() if state in ("disabled", "declined")} == {patch.name, *dependants}
-    assert on_thread(torch.compile(new_function(), backend="aot_eager"), torch.ones(1)) == 2
-    kernel = tuned()
-    assert (kernel.run(None, 1), kernel.run(None, 1), len(kernel.timed)) == (32, 32, 3)
-    assert hasattr(triton.runtime.Autotuner.run, "serialized") == (patch.name != "autotune-lock")
+@pytest.mark.parametrize("which", ["it alone", "all but it"])
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_with_patches_disabled_the_rest_work_and_nothing_of_the_disabled_is_left(patch, which):
+    others = {other.name for other in PATCHES} - {patch.name, patch.requires}
+    disabled = {patch.name} if which == "it alone" else others
+    restart(AUTOPATCH_ENABLE=OPT_IN, AUTOPATCH_DISABLE=",".join(disabled), AUTOPATCH_STRICT=1)
+    disabled |= {other.name for other in PATCHES if other.requires in disabled}
+    assert {name for name, state in states().items() if state in ("disabled", "declined")} == disabled
+
+    files = {frame.f_code.co_filename for frame in frames_of_a_compile_and_a_launch()}
+    left = {name for name in disabled for file in files if re.search(rf"/{name.replace('-', '_')}(/|\.py)", file)}
+    assert left <= {"own-frames"}  # it also holds the mark that others put on their functions
+    assert [name for name in disabled if registry.changes()[name].changed] == []
+    assert hasattr(triton.runtime.Autotuner.run, "serialized") == ("autotune-lock" not in disabled)
+
+
+def frames_of_a_compile_and_a_launch():
+    def use():
+        sys.setprofile(lambda frame, event, _: event == "call" and frames.setdefault(frame.f_code, frame))
+        assert torch.compile(new_function(), backend="eager")(torch.ones(1)) == 2
+        assert torch.fx.symbolic_trace(new_function())(1) == 2
+        kernel = tuned()
+        assert [kernel.run(None, 1), kernel.run(None, 1)] == [32, 32]
+        assert len(kernel.timed) == 3
+
+    frames = {}
+    on_thread(use)
+    return frames.values()
 
 
 @pytest.mark.slow

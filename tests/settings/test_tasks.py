@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import itertools
+import pickle
 
 import pytest
 from support import on_thread
@@ -76,7 +77,7 @@ def test_a_task_that_reads_and_assigns_and_never_restores_reaches_everyone_when_
     async def start_up():
         config.recompile_limit = max(limit(), 84)
 
-    before = config.get_hash()
+    config.save_config()
     asyncio.run(start_up())
     assert (limit(), on_thread(limit)) == (84, 84)
-    assert config.get_hash() != before
+    assert pickle.loads(config.save_config())["recompile_limit"] == 84

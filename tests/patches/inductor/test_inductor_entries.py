@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Pause, Task
+from support import Pause, Task, messages
 from test_lazy_backward import gradient, square
 from torch._inductor import config
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -17,13 +17,49 @@ def lower(in_pass=None):
 
 
 @pytest.mark.slow
+@pytest.mark.harmless
 @pytest.mark.parametrize("other", [lower, lambda: torch.compile(torch.clone, backend="eager")(X).tolist()])
-def test_a_direct_call_takes_turns(other):
+def test_a_direct_call_holds_up_no_other_thread(other, caplog):
     first = Task(lower, pause := Pause())
     with pause:
-        second = Task(other).until_blocked()
-        assert not second.done()
-    assert [first.result(90), second.result(90)] == [[1, 1]] * 2
+        assert Task(other).result(90) == [1, 1]
+    assert (first.result(90), messages(caplog)) == ([1, 1], [])
+
+
+@pytest.mark.fresh
+@pytest.mark.on_stock("")
+def test_threads_that_first_call_inductor_together_register_its_patterns_once():
+    from torch._inductor.fx_passes import misc_patterns
+
+    def register(*args):
+        calls.append(pause())
+        return stock(*args)
+
+    calls, pause, stock = [], Pause(), misc_patterns._misc_patterns_init
+    misc_patterns._misc_patterns_init = register
+    tasks = [Task(lower)]
+    assert pause.reached.wait(90)
+    with pause:
+        tasks.append(Task(lower).until_blocked())
+    assert [task.result(90) for task in tasks] == [[1, 1]] * 2
+    assert len(calls) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.harmless
+def test_a_direct_call_that_takes_dynamos_lock_and_a_compile_do_not_stall_each_other(caplog):
+    def in_pass(graph):
+        pause()
+        with torch._dynamo.convert_frame.compile_lock:  # as for a backward graph that is compiled at once
+            make_fx(new_function())(X)
+
+    pause = Pause()
+    direct = Task(lower, in_pass)
+    with pause:
+        compiling = Task(torch.compile(new_function(), backend=Backend(in_backend := Pause())), X)
+        assert in_backend.reached.wait(10)
+    in_backend.released.set()
+    assert (direct.result(90), compiling.result().tolist(), messages(caplog)) == ([1, 1], [2, 2], [])
 
 
 @pytest.mark.slow

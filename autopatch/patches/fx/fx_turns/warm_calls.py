@@ -32,7 +32,7 @@ def _accepting_wrappers(guards: Any, scopes: dict[str, dict[str, Any]]) -> Any:
     def keep(node: Any) -> bool:
         namespace, name = _place_of(node.get_source(), scopes)
         original = _beneath_wrapper(namespace.get(name))
-        if original is None or not node.check(original):
+        if original is None or not _accepts(node, original):
             return True
         wrapped.append((namespace, name, original))
         return False
@@ -43,6 +43,15 @@ def _accepting_wrappers(guards: Any, scopes: dict[str, dict[str, Any]]) -> Any:
     root = guards.root.clone_manager(keep)
     entries.add_guard(root, are_still_wrapped, "no FX trace is under way")
     return root if wrapped else None
+
+
+def _accepts(node: Any, value: Any) -> bool:
+    """False also if the node guards on more than a function's fixed parts, such as `__code__`."""
+    for child in node.get_child_managers():
+        part = child.get_source().removeprefix(f"{node.get_source()}.")
+        if part not in ("__code__", "__name__", "__module__") or not _accepts(child, getattr(value, part, None)):
+            return False
+    return all(guard(value) for guard in node.get_leaf_guards())
 
 
 def _place_of(source: str, scopes: dict[str, dict[str, Any]]) -> tuple[dict[str, Any], str]:
