@@ -6,17 +6,20 @@ each imports what it needs, so that `import autopatch` costs nothing and changes
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from autopatch.core.about import __version__ as __version__
 from autopatch.core.errors import AutopatchError
 
 if TYPE_CHECKING:
+    from autopatch.core.events import Event
     from autopatch.lifecycle.registry import PatchStatus
     from autopatch.patches.config.explain import Explanation
     from autopatch.reports.process import Report
 
-__all__ = ["AutopatchError", "explain", "install", "pin", "report", "status", "uninstall"]
+__all__ = ["AutopatchError", "explain", "install", "mark_ready", "pin", "report", "status", "uninstall", "watch"]
 
 
 def install() -> None:
@@ -52,6 +55,7 @@ def pin(kernel: object, /, **config: object) -> None:
     if switch.is_enabled():
         caller = stack.caller()
         pinning.pin(kernel, config, f"autopatch.pin at {caller.f_code.co_filename}:{caller.f_lineno}")
+        registry.reconsider()
         for message in registry.unhonoured():
             log.suspect(message)
 
@@ -68,3 +72,25 @@ def report() -> Report:
     from autopatch.reports import process
 
     return process.build(status())
+
+
+def mark_ready() -> None:
+    """Say that warm-up is over. From here on each compile or tuning is a stall, also in processes forked later."""
+    from autopatch.core import events
+    from autopatch.lifecycle import switch
+
+    if switch.is_enabled():
+        events.mark_ready()
+
+
+@contextmanager
+def watch() -> Iterator[list[Event]]:
+    """Collect the compiles and tunings that end during the block, on any thread, as the report's dicts."""
+    from autopatch.core import events
+
+    watched: list[Event] = []
+    try:
+        events.watchers[id(watched)] = watched
+        yield watched
+    finally:
+        events.watchers.pop(id(watched), None)

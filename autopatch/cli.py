@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 
 from autopatch.core.about import __version__
 from autopatch.core.errors import AutopatchError
+
+GATE_FAILED = 3  # 1 is for a file that cannot be read, and 2 for a wrong command line
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -20,14 +23,22 @@ def main(argv: list[str] | None = None) -> int:
     check = pins.add_parser("check", help="validate pin files, alone and together")
     check.add_argument("files", nargs="+", metavar="FILE")
     report = commands.add_parser("report", help="sum up a job from the files of AUTOPATCH_REPORT")
-    report.add_argument("files", nargs="+", metavar="FILE")
+    report.add_argument("files", nargs="+", metavar="PATH", help="a report, or a folder of them")
+    report.add_argument(
+        "--fail-on",
+        type=_gates,
+        default=[],
+        action="extend",
+        metavar="stall,limit,failure",
+        help=f"exit with {GATE_FAILED} if the job had one of these",
+    )
     report.add_argument("--json", action="store_true", help="print the answer as JSON")
     report.add_argument("--trace", metavar="FILE", help="also write the job's events in Chrome's trace format")
     words = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(["doctor", *words] if words in ([], ["--json"]) else words)
     try:
         if args.command == "report":
-            return _report(args.files, args.trace, as_json=args.json)
+            return _report(args.files, args.trace, args.fail_on, as_json=args.json)
         return _doctor(as_json=args.json) if args.command == "doctor" else _check_pins(args.files)
     except AutopatchError as error:
         from .core.log import printable
@@ -38,32 +49,49 @@ def main(argv: list[str] | None = None) -> int:
         return 130
 
 
+def _gates(text: str) -> list[str]:
+    from autopatch.reports.gates import NAMES
+
+    names = text.lower().replace(",", " ").split()
+    if not names or not set(names) <= set(NAMES):
+        raise argparse.ArgumentTypeError(f"expected any of {', '.join(NAMES)}, separated by commas, but found {text!r}")
+    return names
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _doctor(*, as_json: bool) -> int:
-    from autopatch.doctor.examine import examine
-    from autopatch.doctor.render import render, wants_colour
+    from autopatch.doctor import examine, render
 
-    live = sys.stderr.isatty()
-
-    def progress(done: int, total: int) -> None:
-        if live:
-            print(f"\rRunning probes with autopatch off and on... {done}/{total}", end="", file=sys.stderr, flush=True)
-
-    print("Running probes with autopatch off and on...", end="" if live else "\n", file=sys.stderr, flush=True)
-    findings = examine(progress)
-    if live:
-        print("\r" + " " * 60 + "\r", end="", file=sys.stderr, flush=True)
-    print(json.dumps(findings, indent=2) if as_json else render(findings, colour=wants_colour(sys.stdout)))
-    return 0 if findings["ok"] else 1
+    colour = render.wants_colour(sys.stdout)
+    findings = examine.installation()
+    if not as_json:
+        _print(render.installation(findings, colour=colour))
+    print("\nRunning probes with autopatch off and on...", file=sys.stderr, flush=True)
+    findings_with_probes = examine.with_probes(findings)
+    if as_json:
+        _print(json.dumps(findings_with_probes, indent=2))
+    else:
+        _print(render.probes(findings_with_probes, len(findings["problems"]), colour=colour))
+    return 0 if findings_with_probes["ok"] else 1
 
 
-def _report(paths: list[str], trace_file: str | None, *, as_json: bool) -> int:
-    from autopatch.reports import job, job_table, trace
+def _report(paths: list[str], trace_file: str | None, fail_on: list[str], *, as_json: bool) -> int:
+    from autopatch.reports import gates, job, job_table, trace
 
     summary = job.summarise(paths)
     if trace_file is not None:
-        trace.write(trace_file, job.without_repeats(paths))
-    print(json.dumps(summary, indent=2) if as_json else job_table.render(summary))
-    return 0
+        trace.write(trace_file, job.files_of(paths))
+    _print(json.dumps(summary, indent=2) if as_json else job_table.render(summary))
+    failed = list(gates.failed(summary, fail_on))
+    for line in failed:
+        print(f"autopatch: {line}", file=sys.stderr)
+    return GATE_FAILED if failed else 0
 
 
 def _check_pins(paths: list[str]) -> int:
@@ -72,5 +100,5 @@ def _check_pins(paths: list[str]) -> int:
     loaded = {path: pin_file.load(path) for path in paths}
     pin_table.PinTable(pin for pins in loaded.values() for pin in pins)
     for path, pins in loaded.items():
-        print(f"{path}: valid, {len(pins)} pin{'' if len(pins) == 1 else 's'}")
+        _print(f"{path}: valid, {len(pins)} pin{'' if len(pins) == 1 else 's'}")
     return 0

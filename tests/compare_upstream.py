@@ -44,7 +44,9 @@ def main():
     arguments = parser.parse_args()
     if missing := [path for path in arguments.paths if not path.exists()]:
         parser.error(f"{missing[0]} does not exist")
-    files = [file for path in arguments.paths for file in (sorted(path.rglob("test_*.py")) if path.is_dir() else [path])]
+    files = [
+        file for path in arguments.paths for file in (sorted(path.rglob("test_*.py")) if path.is_dir() else [path])
+    ]
     totals = Counter()
     for file in files:
         with ThreadPoolExecutor(2) as pool:

@@ -20,8 +20,7 @@ def usable() -> int:
 
 def for_this_rank() -> int:
     """Its share of what the ranks have together. CPUs that the launcher has bound it to are not divided again."""
-    is_torchruns = "LOCAL_WORLD_SIZE" in os.environ  # its ranks have only what it has itself
-    together = _allowed(os.getppid()) if is_torchruns else os.cpu_count() or 1
+    together = _allowed(os.getppid()) if ranks.starts_ranks_as_its_children() else os.cpu_count() or 1
     together = max(together, _allowed(0))
     if ranks.stated_on_host():  # or else each rank may have a container, and so a quota, of its own
         together = min(together, *_quotas())

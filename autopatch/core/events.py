@@ -14,11 +14,13 @@ from typing import Any, TypedDict
 
 from . import log, options
 from .locks import Lock, after_fork
+from .scopes import Scope
 
 MOST_ENTRIES = 1000
 _MOST_SLOWEST = 100
 _MOST_OF_A_FUNCTION = 32  # labels, and kinds of guard
 OTHERS = "(others)"
+RUNNING = "the compile or tuning that is under way"  # a scope value
 
 Scalar = bool | int | float | str | None
 
@@ -46,6 +48,7 @@ class Event(TypedDict):
     cause: str
     outcome: str
     reason: str
+    after_ready: bool
 
 
 class Variants:
@@ -55,6 +58,10 @@ class Variants:
         self.labels: list[str] = []
         self.owners: set[tuple[str, int]] = set()  # modules, by class too, since a freed one's id is used again
         self.guards: dict[str, tuple[str, int]] = {}  # by the text without its numbers: the latest text, and a count
+        self.threads: set[int] = set()  # that have compiled it
+        self.across_threads: set[str] = set()  # kinds of guard that failed on another thread than the earlier compiles'
+        self.breaks: dict[str, str] = {}  # each graph break's reason, by its file and line
+        self.of_limit = 0, 0  # how many variants count against its recompile limit, and that limit
 
 
 lock = Lock()
@@ -66,12 +73,18 @@ changed_arguments: dict[str, Counter[str]] = {}  # by kernel
 unseen_settings: dict[str, dict[str, Any]] = {}
 functions: dict[str, Counter[str]] = {}
 kernels: dict[str, Counter[str]] = {}
+jit_kernels: dict[str, Counter[str]] = {}
+specializations: dict[str, Counter[str]] = {}  # by kernel: what changed, and of which argument
 limit_hits: dict[str, LimitHit] = {}
 winners: dict[tuple[str, str], str] = {}  # by kernel and key
 serial: dict[str, str] = {}  # why a kernel's grid compiled one config at a time
 totals: Counter[str] = Counter()
 on_event: Callable[[], object] = tuple  # is called after each compile, limit hit and tuning
 declined: dict[str, str] = {}  # each patch's reason
+running: set[Scope] = set()
+watchers: dict[int, list[Event]] = {}  # the list of each `autopatch.watch()`
+ready_at: float | None = None  # a forked child keeps it
+at_ready: dict[tuple[str, str], Counter[str]] = {}  # by table and name: how often each cause had occurred by then
 
 
 @lock.guard
@@ -79,6 +92,31 @@ def count(table: dict[str, Counter[str]], name: str, /, **amounts: Any) -> None:
     if name not in table and len(table) >= MOST_ENTRIES:
         name = OTHERS
     table.setdefault(name, Counter()).update(amounts)
+    on_event()
+
+
+@lock.guard
+def mark_ready() -> None:
+    global ready_at
+    if ready_at is None:
+        ready_at = round(time.time(), 6)
+        at_ready.update((("tunings", name), counts.copy()) for name, counts in changed_arguments.items())
+        at_ready.update((("specializations", name), counts.copy()) for name, counts in specializations.items())
+        for name, known in variants.items():
+            at_ready["guards", name] = Counter({kind: count for kind, (_, count) in known.guards.items()})
+    on_event()
+
+
+def begin(scope: Scope, kind: str, name: str, cause: str, label: str = "") -> None:
+    """The report lists it as running until the scope closes, or loses its value RUNNING."""
+    entry = {"kind": kind, "name": name, "label": label, "cause": cause, "start": round(time.time(), 6)}
+    scope.values[RUNNING] = entry | {"thread": thread_name(), "thread_id": threading.get_native_id()}
+    running.difference_update([other for other in running.copy() if RUNNING not in other.values])
+    running.add(scope)
+    if log.shows_info():
+        from . import stalls
+
+        stalls.log_start(scope.values[RUNNING])
     on_event()
 
 
@@ -95,19 +133,19 @@ def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **detail
         thread_id=threading.get_native_id(),
         cause=cause,
         outcome=outcome,
-        reason=_gist(details.get("reason", "")),
+        reason=gist(details.get("reason", "")),
+        after_ready=ready_at is not None,
     )
     _keep(event)
-    if outcome in ("failed", "skipped"):
+    if outcome in ("failed", "skipped", "rejected"):
         note_not_compiled(name, event["label"], outcome, event["reason"])
     if breaks := details.get("graph_breaks"):
         count(functions, name, graph_breaks=breaks)
     options.warn_of_late_variables()
-    if options.current.log == "info":
-        named = f"{event['label']}: {name}" if event["label"] else name
-        ending = f"{outcome} ({event['reason']})" if event["reason"] else outcome
-        took = seconds + event["waited"]
-        log.info(f"{kind} of {named} took {took:.2f} s on thread {event['thread']}: {ending}; cause: {cause}")
+    if event["after_ready"] or log.shows_info():
+        from . import stalls
+
+        stalls.log_end(dict(event))
     on_event()
 
 
@@ -116,23 +154,25 @@ def _keep(event: Event) -> None:
     latest.append(event)
     bisect.insort(slowest, event, key=lambda other: -other["seconds"] - other["waited"])
     del slowest[_MOST_SLOWEST:]
+    if event["outcome"] != "rejected":  # nothing was compiled for it
+        totals["after_ready"] += event["after_ready"]
+        totals["repeats"] += event["cause"] != "first call" and event["outcome"] != "shared"
+    for watched in list(watchers.values()):
+        watched.append(event.copy())
 
 
-def _gist(text: str) -> str:
+def gist(text: str) -> str:
     """torch's messages go on with hints and stacks."""
     return " ".join(re.split(r"\n\s*\n|\n\s*Hint:", text.strip(), maxsplit=1)[0].split())[:400]
 
 
-def note_tuning(kernel: str, seconds: float, changed: dict[str, Any], outcome: str = "tuned", reason: str = "") -> None:
-    """`changed` has the arguments in which the key differs from the kernel's previous one."""
-    if changed:
-        count(changed_arguments, kernel, **dict.fromkeys(changed, 1))
-    cause = ", ".join(f"{name}={value}" for name, value in changed.items())[:400]
-    add("tuning", kernel, seconds, f"new key: {cause}" if changed else "first call", outcome, reason=reason)
+def first_guard(reasons: str) -> str:
+    """Of dynamo's text for a recompile, without the compile's id and the stack."""
+    return re.sub(r"^[\w!]+(/\w+)+: ", "", reasons.partition("\nUser stack trace")[0].strip()[:500]) or "first call"
 
 
 @lock.guard
-def note_variant(function: str, label: str, owner: int, cause: str) -> None:
+def note_variant(function: str, label: str, owner: int, cause: str, of_limit: tuple[int, int]) -> None:
     if function not in variants and len(variants) >= MOST_ENTRIES:
         return
     known = variants.setdefault(function, Variants())
@@ -143,6 +183,18 @@ def note_variant(function: str, label: str, owner: int, cause: str) -> None:
     kind = kind_of_guard(cause)
     if cause != "first call" and (kind in known.guards or len(known.guards) < _MOST_OF_A_FUNCTION):
         known.guards[kind] = cause, known.guards.get(kind, ("", 0))[1] + 1
+        # If this process has not compiled it before, the main thread of the process that forked it has.
+        if (known.threads or {threading.main_thread().ident}) != {threading.get_ident()}:
+            known.across_threads.add(kind)
+    if len(known.threads) < _MOST_OF_A_FUNCTION:
+        known.threads.add(threading.get_ident())
+    known.of_limit = max(known.of_limit, of_limit)
+
+
+@lock.guard
+def note_break(function: str, place: str, reason: str) -> None:
+    if function in variants and len(variants[function].breaks) < _MOST_OF_A_FUNCTION:
+        variants[function].breaks[place] = gist(reason)
 
 
 def kind_of_guard(guard: str) -> str:
@@ -197,9 +249,9 @@ def function_name(code: Any) -> str:
 
 
 def _forget() -> None:
-    for table in (functions, kernels, limit_hits, winners, serial, totals):
+    for table in (functions, kernels, limit_hits, winners, serial, totals, jit_kernels, specializations):
         table.clear()
-    for history in (latest, slowest, variants, not_compiled, changed_arguments, unseen_settings):
+    for history in (latest, slowest, variants, not_compiled, changed_arguments, unseen_settings, running, at_ready):
         history.clear()
 
 

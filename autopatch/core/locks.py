@@ -66,6 +66,7 @@ def _free_locks_of_lost_threads() -> None:
     for lock in _every_lock:
         if not lock._is_owned():
             lock._at_fork_reinit()
+            lock.holder = None
 
 
 after_fork(_free_locks_of_lost_threads)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 from .errors import AutopatchError
 
@@ -30,11 +31,15 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def info(message: str) -> None:
-    """For AUTOPATCH_LOG=info. Without a handler, `logging` would show only warnings."""
-    if logger.hasHandlers():
-        logger.info("autopatch: %s", printable(message))
-    else:
+def shows_info() -> bool:
+    """Only by our own logger's level. Many programs set the root logger to INFO, and have not asked for our lines."""
+    return logging.NOTSET < logger.level <= logging.INFO
+
+
+def say(level: int, message: str, fields: dict[str, Any]) -> None:
+    if level > logging.INFO or logger.hasHandlers():
+        logger.log(level, "autopatch: %s", printable(message), extra=fields)
+    else:  # without a handler, `logging` shows only warnings
         print(f"autopatch: {printable(message)}", file=sys.stderr, flush=True)
 
 

@@ -20,6 +20,7 @@ class _Launcher(NamedTuple):
 # The innermost launcher first: mpirun's ranks inherit SLURM_PROCID from a batch script, and torchrun's from either.
 _LAUNCHERS = (
     _Launcher("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    _Launcher("RANK", "WORLD_SIZE", "LOCAL_SIZE"),  # DeepSpeed
     _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     _Launcher("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
     _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),  # MPICH, Intel MPI, and srun --mpi=pmi2
@@ -48,15 +49,19 @@ def launcher_rank() -> int | None:
 
 def stated_on_host() -> int | None:
     """How many ranks share this host, if a launcher says so."""
-    for launcher in _LAUNCHERS:
-        # Slurm has a list by node, such as "8(x3),2". The others have one number.
-        runs = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", os.environ.get(launcher.ranks_on_host, ""))
-        node = _number("SLURM_NODEID") or 0
-        for index, (count, repeats) in enumerate(runs):
-            node -= int(repeats or 1)
-            if int(count) and (node < 0 or index == len(runs) - 1):
-                return int(count)
+    # Slurm has a list by node, such as "8(x3),2". The others have one number.
+    runs = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", os.environ.get(_launcher().ranks_on_host, ""))
+    node = _number("SLURM_NODEID") or 0
+    for index, (count, repeats) in enumerate(runs):
+        node -= int(repeats or 1)
+        if int(count) and (node < 0 or index == len(runs) - 1):
+            return int(count)
     return None
+
+
+def starts_ranks_as_its_children() -> bool:
+    """As torchrun and DeepSpeed do. Such ranks have only the CPUs that their launcher has."""
+    return _launcher().rank == "RANK" and _launcher().ranks_on_host in os.environ
 
 
 def on_host() -> int:
@@ -119,11 +124,19 @@ def check(chosen: options.Options) -> None:
 
 
 def _launcher() -> _Launcher:
-    found = next((launcher for launcher in _LAUNCHERS if _number(launcher.rank) is not None), _Launcher())
-    if found.rank == "SLURM_PROCID" and found.world_size not in os.environ:
-        # A batch script is in no step. In a step, `srun --preserve-env` leaves this one at the job's size.
+    """The innermost. One program may set the variables of two, as `srun --mpi=pmix` does: then the fuller set counts."""
+    present = [launcher for launcher in _LAUNCHERS if _number(launcher.rank) is not None]
+    same = [launcher for launcher in present if _agrees(launcher, present[0])]
+    found = max(same, key=lambda launcher: sum(name in os.environ for name in launcher), default=_Launcher())
+    if found.rank == "SLURM_PROCID" and found.world_size not in os.environ and _number(found.rank):
+        # Outside a step, task 0 is the batch script, which runs alone. Any other was started by something else.
         return found._replace(world_size="SLURM_NTASKS")
     return found
+
+
+def _agrees(launcher: _Launcher, innermost: _Launcher) -> bool:
+    size = _number(innermost.world_size)
+    return _number(launcher.rank) == _number(innermost.rank) and size in (None, _number(launcher.world_size))
 
 
 def _number(variable: str) -> int | None:

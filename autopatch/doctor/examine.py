@@ -27,7 +27,8 @@ _LONGEST_RUN = 180
 _IS_ARMED = "import sys; print(getattr(sys.modules.get('_autopatch_hook'), 'armed', False))"
 
 
-def examine(progress: Callable[[int, int], None]) -> dict[str, Any]:
+def installation() -> dict[str, Any]:
+    """All findings but the slow probes."""
     problems: list[str] = []
     try:
         chosen = variables.parse()
@@ -37,29 +38,27 @@ def examine(progress: Callable[[int, int], None]) -> dict[str, Any]:
     hook = _check_hook(chosen)
     if not hook["active"]:
         problems.append(f"The hook is not active. {hook['advice']}")
-    done: list[object] = []
-
-    def tick() -> None:
-        done.append(None)
-        progress(len(done), 2 * len(PROBES))
-
-    with tempfile.TemporaryDirectory(prefix="autopatch-doctor-") as scratch, ThreadPoolExecutor(3) as pool:
-        off, on = (pool.submit(_run_probes, Path(scratch, side), tick) for side in ("off", "on"))
+    with tempfile.TemporaryDirectory(prefix="autopatch-doctor-") as scratch:
         found = _inspect(Path(scratch))
-        probes = _side_by_side(off.result(), on.result())
     problems += (error for error in found["errors"] if not any(error in known for known in problems))
-    if hook["active"]:  # or each of these would only repeat that
-        problems += (_advice(probe, found["patches"]) for probe in probes if probe["on"] == "fail")
     return {
         "ok": not problems,
         "versions": found["versions"],
         "hook": hook,
         "options": {name: os.environ[name] for name in options.VARIABLES if os.environ.get(name, "").strip()},
         "patches": found["patches"],
-        "probes": probes,
         "problems": problems,
         "warnings": found["warnings"] + _other_interpreter(),
     }
+
+
+def with_probes(findings: dict[str, Any]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="autopatch-doctor-") as scratch, ThreadPoolExecutor(2) as pool:
+        probes = _side_by_side(*pool.map(_run_probes, (Path(scratch, "off"), Path(scratch, "on"))))
+    problems = list(findings["problems"])
+    if findings["hook"]["active"]:  # or each of these would only repeat that it is not
+        problems += (_advice(probe, findings["patches"]) for probe in probes if probe["on"] == "fail")
+    return findings | {"ok": not problems, "problems": problems, "probes": probes}
 
 
 def _python() -> list[str]:
@@ -136,7 +135,7 @@ def _inspect(scratch: Path) -> dict[str, Any]:
     return found or {**broken, "warnings": []}
 
 
-def _run_probes(scratch: Path, tick: Callable[[], None]) -> dict[str, dict[str, str]]:
+def _run_probes(scratch: Path) -> dict[str, dict[str, str]]:
     """The probes must not touch the user's pins, stores, reports or caches, nor depend on their limits."""
     scratch.mkdir()
     ours = ("AUTOPATCH", "TORCHDYNAMO_", "TORCH_COMPILE", *allocator_conf.VARIABLES)
@@ -155,7 +154,6 @@ def _run_probes(scratch: Path, tick: Callable[[], None]) -> dict[str, dict[str, 
 
     def collect(line: dict[str, str]) -> None:
         results[line["probe"]] = line
-        tick()
 
     last = _run_child("probes", environ, collect)
     return {probe.name: results.get(probe.name, {"result": "fail", "detail": last}) for probe in PROBES}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 WIDTH = 80
@@ -16,30 +16,44 @@ def wants_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def render(findings: dict[str, Any], *, colour: bool) -> str:
+def _painter(colour: bool) -> Callable[..., str]:
     def paint(word: str, width: int = 0) -> str:
         padding = " " * (width - len(word))
         return f"\x1b[{_COLOURS[word]}m{word}\x1b[0m{padding}" if colour and word in _COLOURS else word + padding
 
+    return paint
+
+
+def installation(findings: dict[str, Any], *, colour: bool) -> str:
     sections = [
-        _verdict(findings),
-        _setup(findings, paint),
-        _patches(findings["patches"], paint),
-        _probes(findings["probes"], paint),
+        ["The installation is in order." if findings["ok"] else "Something needs mending."],
+        _listing("Problems", findings["problems"]),
+        _listing("Warnings", findings["warnings"]),
+        _setup(findings, _painter(colour)),
+        _patches(findings["patches"], _painter(colour)),
     ]
-    return "\n\n".join("\n".join(section) for section in sections)
+    return _join(sections)
 
 
-def _verdict(findings: dict[str, Any]) -> Iterator[str]:
-    if not findings["ok"]:
-        yield "Something needs mending."
-    else:
-        yield "autopatch works, but see the warnings." if findings["warnings"] else "All is well."
-    for heading in ("problems", "warnings"):
-        if findings[heading]:
-            yield from ("", f"{heading.capitalize()}:")
-            for text in findings[heading]:
-                yield from _wrap(text, "  - ", "    ")
+def probes(findings: dict[str, Any], problems_shown: int, *, colour: bool) -> str:
+    verdict = "autopatch works, but see the warnings." if findings["warnings"] else "All is well."
+    sections = [
+        _probes(findings["probes"], _painter(colour)),
+        _listing("Problems", findings["problems"][problems_shown:]),
+        [verdict if findings["ok"] else "Something needs mending."],
+    ]
+    return _join(sections)
+
+
+def _join(sections: Sequence[Iterable[str]]) -> str:
+    return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def _listing(heading: str, texts: list[str]) -> Iterator[str]:
+    if texts:
+        yield f"{heading}:"
+    for text in texts:
+        yield from _wrap(text, "  - ", "    ")
 
 
 def _setup(findings: dict[str, Any], paint: Callable[..., str]) -> Iterator[str]:

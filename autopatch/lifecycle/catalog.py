@@ -67,6 +67,7 @@ COMPILE_FX = "torch._inductor.compile_fx"
 CODECACHE = "torch._inductor.codecache"
 PASSES = "torch._inductor.fx_passes"
 TREES = "torch._inductor.cudagraph_trees"
+PINS = Mode("pins", lambda: pins.exist())
 INDUCTORS_CHOICES = Mode("inductor pins, AUTOPATCH_RECORD, AUTOPATCH_UNPINNED or spmd", pins.reach_inductor)
 
 PATCHES = (
@@ -160,6 +161,8 @@ PATCHES = (
         + on("torch._dynamo.utils", do="apply_to_graph_breaks"),
         tested_only=True,
     ),
+    Patch("fork-guard", "dynamo", "a child forked during a compile does not hang", on("torch")),
+    Patch("export-load", "export", "threads can load exported programs together", on("torch._export.serde.serialize")),
     Patch(
         "fullgraph-count",
         "compat",
@@ -233,9 +236,11 @@ PATCHES = (
         "inductor-pins",
         "inductor",
         "pins with no key hold under torch.compile",
-        on("torch._higher_order_ops.triton_kernel_wrap") + on(CODECACHE, do="apply_to_keys"),
+        on("torch._higher_order_ops.triton_kernel_wrap")
+        + on(CODECACHE, "torch._inductor.output_code", do="apply_to_keys"),
+        PINS,
         tested_only=True,
-        honours=Mode("pins under torch.compile", lambda: pins.exist()),
+        honours=PINS,
     ),
     Patch(
         "inductor-choice",
@@ -263,13 +268,14 @@ PATCHES = (
     Patch(
         "inductor-cache-io",
         "inductor",
-        "a damaged file in inductor's cache is a miss",
+        "a damaged or full inductor cache is survived",
         on(CODECACHE)
+        + on("torch._inductor.runtime.cache_dir_utils", do="apply_to_folder")
         + on("torch._inductor.output_code", do="apply_to_graphs")
         + on("torch._inductor.remote_cache", do="apply_to_best_configs")
         + on(HEURISTICS, do="apply_to_cubins"),
     ),
-    Patch("triton-cache-io", "triton", "a damaged entry in Triton's cache is a miss", on("triton")),
+    Patch("triton-cache-io", "triton", "a damaged or full Triton cache is survived", on("triton")),
     Patch("autotune-choice", "triton", "pins, recording and agreement between ranks", on("triton")),
     Patch("autotune-lock", "triton", "Triton's autotuner is safe from threads", on("triton")),
     Patch(
@@ -282,6 +288,7 @@ PATCHES = (
     ),
     Patch("parallel-compile", "triton", "a cold kernel's configs compile in parallel", on("triton"), tested_only=True),
     Patch("quick-timing", "triton", "a grid is timed in a tenth of the time", on("triton"), tested_only=True),
+    Patch("jit-report", "triton", "each compile of a Triton kernel is reported", on("triton")),
     Patch(
         "triton-allocator",
         "triton",

@@ -140,6 +140,15 @@ def _attempt(progress: _Progress, step: Step, library: str) -> None:
             log.suspect_later(f"patch {name} declined: {reason}. To accept that, set AUTOPATCH_DISABLE={name}")
 
 
+def reconsider() -> None:
+    """After the program has added pins: take the steps of the patches that were not needed without them."""
+    for progress in list(_progress.values()):
+        if progress.state == "not needed" and progress.patch.honours and not progress.patch.why_not_needed():
+            progress.awaited = list(progress.patch.steps)
+            progress.state = "waiting"
+    advance()
+
+
 def unhonoured() -> list[str]:
     """A message for each pin or mode that the user has asked for, and whose patch stands aside."""
     return [

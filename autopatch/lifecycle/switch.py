@@ -80,7 +80,7 @@ def status() -> list[PatchStatus]:
 
 
 def _check_environment(chosen: options.Options) -> None:
-    messages = variables.unknown_variables()
+    messages = variables.unknown_variables() + variables.unknown_patches(chosen)
     if any(re.search("ALLOC|TORCH.*CONF", name.upper()) for name in os.environ):  # also where one is misspelt
         from . import allocator_conf
 

@@ -8,10 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from autopatch.core.log import did_you_mean
 from autopatch.core.options import BOOLEANS, STDERR, ConfigItem, setting_name, split_setting, tidy
-
-from .catalog import NAMES
 
 
 def parse_value(field: str, text: str) -> Any:
@@ -88,11 +85,7 @@ def _config(text: str) -> tuple[ConfigItem, ...]:
 
 
 def _patch_names(text: str) -> tuple[str, ...]:
-    names = tuple(name.lower().replace("_", "-") for name in _items(text))
-    for name in names:
-        if name not in NAMES:
-            raise ValueError(f"no patch is called {name!r}.{did_you_mean(name, NAMES)} Patches: {', '.join(NAMES)}")
-    return names
+    return tuple(name.lower().replace("_", "-") for name in _items(text))
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

@@ -10,6 +10,8 @@ from autopatch.core.errors import AutopatchError
 from autopatch.core.log import did_you_mean
 from autopatch.core.options import VARIABLES, Options, tidy
 
+from .catalog import NAMES
+
 
 def parse(environ: Mapping[str, str] = os.environ) -> Options:
     values: dict[str, Any] = {}
@@ -32,4 +34,14 @@ def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
         f"{name} is not a variable that autopatch knows.{did_you_mean(name.upper(), VARIABLES)}"
         for name, value in environ.items()
         if name.upper().startswith("AUTOPATCH_") and name not in VARIABLES and value.strip()
+    ]
+
+
+def unknown_patches(chosen: Options) -> list[str]:
+    """These are no errors, since one setting often serves machines with different versions of autopatch."""
+    return [
+        f"{variable} names {name}, but this autopatch has no such patch.{did_you_mean(name, NAMES)}"
+        for variable, names in (("AUTOPATCH_ENABLE", chosen.enable), ("AUTOPATCH_DISABLE", chosen.disable))
+        for name in names
+        if name not in NAMES
     ]

@@ -77,7 +77,8 @@ def find(launch: Launch) -> int | None:
         if strangers := [name for name in shape.key_names if name not in launch.tuned_by]:
             log.suspect(
                 f"a pin for {launch.kernel} can never match: its key names {', '.join(strangers)}, "
-                f"but the kernel is tuned by {list(launch.tuned_by)}"
+                f"but the kernel is tuned by {list(launch.tuned_by)}",
+                topic=("strangers", launch.kernel),
             )
     if (pin := matching(launch)) is None:
         return None

@@ -24,8 +24,8 @@ class Shape(NamedTuple):
 class PinTable:
     def __init__(self, pins: Iterable[Pin] = ()) -> None:
         self.pins: dict[tuple[Any, ...], Pin] = {}
-        self.shapes: dict[str, tuple[Shape, ...]] = {}
-        self._patterns: tuple[str, ...] = ()
+        self.shapes: dict[str, dict[Shape, None]] = {}  # by kernel, in the order met
+        self._patterns: list[str] = []
         for pin in pins:
             earlier = self.pins.get(pin.selector, pin)
             if earlier.config != pin.config:
@@ -37,11 +37,9 @@ class PinTable:
         if pin.id:  # found by its selector alone
             return
         shape = Shape(tuple(name for name, _ in pin.key), pin.dtypes is not None, pin.device is not None)
-        shapes = self.shapes.get(pin.kernel, ())
-        if shape not in shapes:
-            self.shapes[pin.kernel] = (*shapes, shape)
-        if not shapes and _is_pattern(pin.kernel):
-            self._patterns += (pin.kernel,)
+        if pin.kernel not in self.shapes and _is_pattern(pin.kernel):
+            self._patterns.append(pin.kernel)
+        self.shapes.setdefault(pin.kernel, {})[shape] = None
 
     def find(self, launch: Launch) -> Pin | None:
         ranked = sorted(self._matches(launch), key=_specificity, reverse=True)
@@ -55,7 +53,7 @@ class PinTable:
     def _matches(self, launch: Launch) -> Iterator[Pin]:
         patterns = (pattern for pattern in self._patterns if fnmatchcase(launch.kernel, pattern))
         for kernel in (launch.kernel, *patterns):
-            for shape in self.shapes.get(kernel, ()):
+            for shape in list(self.shapes.get(kernel, ())):
                 if all(name in launch.key for name in shape.key_names):
                     key = tuple((name, launch.key[name]) for name in shape.key_names)
                     dtypes = launch.dtypes if shape.dtypes else None

@@ -96,13 +96,17 @@ def _replace(path: str, pins: list[Pin]) -> None:
     data = (_HEADER + pin_file.render(pins)).encode()
     _check_size(path, len(data))
     draft = f"{path}.tmp"
-    with open(draft, "wb") as out:
-        out.write(data)
-        out.flush()
-        os.fsync(out.fileno())
-    if os.path.exists(path):
-        shutil.copymode(path, draft)
-    os.replace(draft, path)
+    try:
+        with open(draft, "wb") as out:
+            out.write(data)
+            out.flush()
+            os.fsync(out.fileno())
+        if os.path.exists(path):
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.remove(draft)
     _seen[path] = _Seen()
     _seen[path].note(pins, data)
 

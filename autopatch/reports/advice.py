@@ -17,6 +17,7 @@ def for_job(job: dict[str, Any]) -> list[dict[str, str]]:
     pairs = [
         *((name_of(row), text) for row in job["recompiles"] for text in _for_function(row)),
         *((row["kernel"], text) for row in job["retunings"] for text in _for_kernel(row)),
+        *((row["kernel"], text) for row in job["specializations"] for text in _for_specialization(row)),
         *((row["name"], _for_setting(row)) for row in job["unseen_settings"]),
         *((name, "It was set after torch was imported, which is too late. Set it before.") for name in late),
     ]
@@ -41,6 +42,7 @@ def _is_shared(row: dict[str, Any]) -> bool:
 
 
 def _for_function(row: dict[str, Any]) -> Iterator[str]:
+    row = row | {"causes": [cause for cause in row["causes"] if cause["stalls"]]}
     guards = [cause["guard"] for cause in row["causes"]]
     sizes = [guard for guard in guards if _SIZE.search(guard)]
     if is_shared_by_layers(row):
@@ -53,7 +55,8 @@ def _for_function(row: dict[str, Any]) -> Iterator[str]:
             f"{row['modules']} different modules share this function, and so one limit. "
             "Set the recompile limit to the number of modules times the variants that each needs."
         )
-    if any(map(_MODE.search, guards)):
+    # One thread that switches between training and validation needs both variants, and no advice.
+    if any(cause["across_threads"] and _MODE.search(cause["guard"]) for cause in row["causes"]):
         yield (
             "A call had another grad, inference or autocast mode than an earlier one. Those modes are per thread, "
             "so enter them in the function that serves a request, and warm up through that function."
@@ -65,13 +68,34 @@ def _for_function(row: dict[str, Any]) -> Iterator[str]:
 
 
 def _for_kernel(row: dict[str, Any]) -> Iterator[str]:
-    for argument, count in row["arguments"].items():
+    for argument, count in row["stalls"].items():
         if count >= _FEWEST_CHANGES and argument != "dtypes":
             yield (
                 f"It was tuned again {count} times for a new {argument}. Take {argument} out of the kernel's `key`, "
                 f"or put an argument there that gets triton.next_power_of_2({argument})."
             )
             return
+
+
+def _for_specialization(row: dict[str, Any]) -> Iterator[str]:
+    name = row["argument"]
+    if row["change"] == "constexpr" and row["stalls"] >= _FEWEST_CHANGES:
+        yield (
+            f"It compiled again {row['stalls']} times for a new value of the constexpr {name}. Make {name} an ordinary "
+            f"argument and name it in do_not_specialize, or pass triton.next_power_of_2({name})."
+        )
+    elif row["change"] == "integer" and row["stalls"]:
+        yield (
+            f"Triton compiles apart for {name} = 1 and for multiples of 16. "
+            f'Decorate the kernel with @triton.jit(do_not_specialize=["{name}"]).'
+        )
+    elif row["change"] == "alignment" and row["stalls"]:
+        yield (
+            f"The address of {name} is not always a multiple of 16, as after slicing. "
+            f'Decorate the kernel with @triton.jit(do_not_specialize_on_alignment=["{name}"]).'
+        )
+    elif row["change"] == "dtype" and row["stalls"]:
+        yield f"The dtype of {name} varies. Warm up with each, and then call autopatch.mark_ready()."
 
 
 def _for_setting(row: dict[str, Any]) -> str:

@@ -23,32 +23,53 @@ class Causes:
         self._slowest: list[dict[str, Any]] = []
         self._unseen: dict[str, Any] = {}
         self._serial: dict[str, Any] = {}
+        self._running: list[dict[str, Any]] = []
+        self._late_arguments: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._specializations: dict[tuple[str, str, str], dict[str, Any]] = {}
         self._late: dict[str, str] = {}
 
     def add(self, place: int, report: dict[str, Any]) -> None:
+        # A cause's `stalls` are those of its `count` that were no warm-up. With no mark, that is all of them.
+        is_marked = report.get("ready_at") is not None
+        stalls = "after_ready" if is_marked else "count"
         for entry in report["functions"]:
-            self._add_function(entry)
+            self._add_function(entry, stalls)
         for entry in report["kernels"]:
             if changed := entry.get("changed_arguments"):
                 self._arguments[entry["kernel"]] |= Counter(changed)  # the most in one process
+                late = entry.get("changed_after_ready", {}) if is_marked else changed
+                self._late_arguments[entry["kernel"]] |= Counter(late)
+        for entry in report.get("jit_kernels", ()):
+            for cause in entry["causes"]:
+                names = {"kernel": entry["kernel"], "change": cause["change"], "argument": cause["argument"]}
+                key = entry["kernel"], cause["change"], cause["argument"]
+                row = self._specializations.setdefault(key, names | {"count": 0, "stalls": 0})
+                row["count"] = max(row["count"], cause["count"])
+                row["stalls"] = max(row["stalls"], cause[stalls])
+        self._running += [entry | {"process": place} for entry in report.get("running", ())]
         for entry in report.get("not_compiled", ()):
             first = entry | {"count": 0, "processes": []}
             row = self._not_compiled.setdefault((entry["outcome"], entry["function"]), first)
             row["count"] += entry["count"]
             row["processes"].append(place)
-        slowest = heapq.nlargest(_MOST_EVENTS, report.get("events", ()), key=_stall)
-        self._slowest += [event | {"process": place} for event in slowest]
+        events = [event | {"process": place} for event in _with_waiters(report.get("events", []))]
+        for event in events:
+            event["is_warm_up"] = is_marked and not event.get("after_ready")
+        self._slowest += heapq.nlargest(_MOST_EVENTS, events, key=_stalls_first)
         self._unseen.update((entry["name"], entry) for entry in report.get("unseen_settings", ()))
         self._serial.update((entry["kernel"], entry) for entry in report.get("serial_compiles", ()))
         self._late.update(report.get("late_variables", {}))
 
-    def _add_function(self, entry: dict[str, Any]) -> None:
+    def _add_function(self, entry: dict[str, Any], stalls: str) -> None:
         function = entry["function"]
         self.labels[function].update(dict.fromkeys(entry.get("labels", ())))
         self._modules[function] = max(self._modules[function], entry.get("modules", 0))
         for cause in entry.get("causes", ()):
-            row = self._guards[function].setdefault(kind_of_guard(cause["guard"]), cause | {"count": 0})
+            first = {"guard": cause["guard"], "count": 0, "stalls": 0, "across_threads": False}
+            row = self._guards[function].setdefault(kind_of_guard(cause["guard"]), first)
             row["count"] += cause["count"]
+            row["stalls"] += cause.get(stalls, 0)
+            row["across_threads"] |= cause.get("across_threads", True)  # autopatch 0.1 did not note the threads
 
     def summary(self) -> dict[str, Any]:
         recompiles: list[dict[str, Any]] = [
@@ -61,11 +82,17 @@ class Causes:
             for function, causes in self._guards.items()
         ]
         return {
-            "slowest_events": heapq.nlargest(_MOST_EVENTS, self._slowest, key=_stall),
+            "slowest_events": heapq.nlargest(_MOST_EVENTS, self._slowest, key=_stalls_first),
+            "running": self._running,
+            "specializations": sorted(self._specializations.values(), key=lambda row: -row["count"]),
             "not_compiled": [row for _, row in sorted(self._not_compiled.items())],
             "recompiles": sorted(recompiles, key=lambda row: -sum(cause["count"] for cause in row["causes"])),
             "retunings": [
-                {"kernel": kernel, "arguments": dict(counts.most_common())}
+                {
+                    "kernel": kernel,
+                    "arguments": dict(counts.most_common()),
+                    "stalls": dict(self._late_arguments[kernel].most_common()),
+                }
                 for kernel, counts in sorted(self._arguments.items(), key=lambda item: -item[1].total())
             ],
             "serial_compiles": list(self._serial.values()),
@@ -74,5 +101,19 @@ class Causes:
         }
 
 
-def _stall(event: dict[str, Any]) -> float:
-    return float(event["seconds"] + event["waited"])
+def _stalls_first(event: dict[str, Any]) -> tuple[bool, float]:
+    return not event["is_warm_up"], event["seconds"] + event["waited"]
+
+
+def _with_waiters(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A compile and the threads that waited to run it are one stall."""
+    merged = []
+    latest: dict[str, dict[str, Any]] = {}  # compile, by function
+    for event in sorted(events, key=lambda event: event["start"]):
+        if event["outcome"] == "shared" and event["name"] in latest:
+            latest[event["name"]]["waiters"].append(event["thread"])
+        else:
+            merged.append(event | {"waiters": []})
+            if event["outcome"] == "compiled":
+                latest[event["name"]] = merged[-1]
+    return merged

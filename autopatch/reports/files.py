@@ -10,7 +10,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from .process import Report
+from .process import Report, is_idle
+
+_KEPT = 3  # earlier runs' reports, as FILE.1, FILE.2 and so on
 
 _SINCE = "_AUTOPATCH_REPORT_SINCE"  # when the job began. Older reports are an earlier run's
 
@@ -25,22 +27,22 @@ class ReportFile:
         self._since = float(os.environ.get(_SINCE, time.time()))
         self._written: str | None = None
 
-    def write(self, report: Report, *, is_idle: bool, is_last: bool) -> None:
+    def write(self, report: Report, *, is_last: bool) -> None:
         path = self.pattern.replace("{pid}", str(report["pid"])).replace("{rank}", str(report["rank"] or 0))
         text = json.dumps(report, indent=2) + "\n"
         is_stream = path.startswith(("/dev/std", "/dev/fd/")) or (os.path.exists(path) and not os.path.isfile(path))
         if not is_stream:
             try:
-                return self._replace(os.path.realpath(path), text, report, is_idle=is_idle)
+                return self._replace(os.path.realpath(path), text, report)
             except OSError as error:
                 # A file that is mounted alone, or whose folder is not ours, can only be written in place.
                 if error.errno not in (errno.EBUSY, errno.EACCES, errno.EROFS) or not os.access(path, os.W_OK):
                     raise
-        if is_last:
+        if is_last and not (is_idle(report) and not is_stream and _has_evidence(path)):
             with open(path, "w", encoding="utf-8") as out:
                 out.write(text)
 
-    def _replace(self, wanted: str, text: str, report: Report, *, is_idle: bool) -> None:
+    def _replace(self, wanted: str, text: str, report: Report) -> None:
         folder = os.path.dirname(wanted)
         stem, ending = os.path.splitext(wanted)
         os.makedirs(folder, exist_ok=True)
@@ -53,12 +55,16 @@ class ReportFile:
                 path = self._written
             with _locked(folder):
                 while self._is_anothers(path, report):
-                    if is_idle:
+                    if is_idle(report):
                         return  # a launcher has nothing to add to what its rank has written
                     stem += f".{report['pid']}"
                     path = stem + ending
                 with suppress(FileNotFoundError):
                     os.chmod(draft, os.stat(path).st_mode)
+                if path != self._written and _has_evidence(path):
+                    if is_idle(report):
+                        return  # a process that has done nothing displaces nothing
+                    _keep_earlier(path)
                 os.replace(draft, path)
                 if self._written not in (None, path) and _owner(self._written)[:2] == (report["host"], report["pid"]):
                     os.remove(str(self._written))  # it was named before the rank was known
@@ -77,6 +83,23 @@ class ReportFile:
         # A supervisor that never imports torch may have started us in the place of a worker that died.
         is_sibling = multiprocessing.parent_process() is not None and parent == report["parent_pid"]
         return is_here and (is_sibling or os.path.exists(f"/proc/{pid}"))
+
+
+def _has_evidence(path: str) -> bool:
+    """A file that is no report counts too, since we cannot know that nobody needs it."""
+    try:
+        with open(path, "rb") as file:
+            return not is_idle(json.load(file))
+    except FileNotFoundError:
+        return False
+    except (ValueError, AttributeError):
+        return os.path.getsize(path) > 0
+
+
+def _keep_earlier(path: str) -> None:
+    for number in range(_KEPT, 0, -1):
+        with suppress(FileNotFoundError):
+            os.replace(f"{path}.{number - 1}" if number > 1 else path, f"{path}.{number}")
 
 
 def _owner(path: str | None) -> tuple[object, object, object]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections import Counter, defaultdict
 from typing import Any
 
+from autopatch.core.errors import AutopatchError
 from autopatch.core.options import variable_for
 
-from . import advice
+from . import advice, gates
 from .causes import Causes
 from .reader import read
 
@@ -30,19 +32,28 @@ class _Job:
         self.winners: defaultdict[Any, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         self.unmatched: Counter[str] = Counter()
         self.causes = Causes()
+        self.breaks: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        self.of_limit: defaultdict[str, tuple[int, int]] = defaultdict(lambda: (0, 0))  # the most in one process
+        self.tunes_unwarmed = False
         self.variables: defaultdict[str, set[str]] = defaultdict(set)  # the values that some process had
 
     def add(self, path: str, report: dict[str, Any]) -> None:
         place = len(self.processes)
         tuning = round(sum(kernel["tuning_seconds"] for kernel in report["kernels"]), 6)
-        who = {field: report.get(field) for field in ("host", "pid", "rank", "compile_seconds")}
-        self.processes.append({"file": path, **who, "tuning_seconds": tuning})
+        who = {field: report.get(field) for field in ("host", "pid", "rank", "compile_seconds", "ready_at")}
+        self.processes.append({"file": path, **who, "tuning_seconds": tuning, "stalls": gates.stalls_in(report)})
+        if report.get("ready_at") is None:
+            self.tunes_unwarmed |= any(kernel["tuned"] for kernel in report["kernels"])
+        self.tunes_unwarmed |= any(e["kind"] == "tuning" and e.get("after_ready") for e in report.get("events", ()))
         for entry in report["functions"]:
             sums = self.functions[entry["function"]]
             sums["compiles"] += entry["compiles"]
             sums["compile_seconds"] += entry.get("compile_seconds", 0)
             sums["graph_breaks"] += entry.get("graph_breaks", 0)
             sums["most"] = max(sums["most"], entry["compiles"] + entry["limit_hits"])
+            self.breaks[entry["function"]].update((one["where"], one["reason"]) for one in entry.get("breaks", ()))
+            of_limit = entry.get("variants", 0), entry.get("limit", 0)
+            self.of_limit[entry["function"]] = max(self.of_limit[entry["function"]], of_limit)
         for entry in report["kernels"]:
             for field in ("tuned", "tuning_seconds"):
                 self.kernels[entry["kernel"]][field] += entry[field]
@@ -61,13 +72,20 @@ class _Job:
             self.variables[name].add(value)
 
 
-def without_repeats(paths: list[str]) -> list[str]:
-    return list({os.path.realpath(path): path for path in paths}.values())
+def files_of(paths: list[str]) -> list[str]:
+    """A folder stands for the reports in it. Each file is named once."""
+    files = []
+    for path in paths:
+        found = sorted(glob.glob(os.path.join(glob.escape(path), "*.json"))) if os.path.isdir(path) else [path]
+        if not found:
+            raise AutopatchError(f"the folder {path} has no *.json file. Set AUTOPATCH_REPORT={path}/report.json")
+        files += found
+    return list({os.path.realpath(path): path for path in files}.values())
 
 
 def summarise(paths: list[str]) -> dict[str, Any]:
     job = _Job()
-    for path in without_repeats(paths):
+    for path in files_of(paths):
         job.add(path, read(path))
     everyone = range(len(job.processes))
     for by_value in job.settings.values():
@@ -80,9 +98,12 @@ def summarise(paths: list[str]) -> dict[str, Any]:
         row["labels"] = list(job.causes.labels[row["function"]])
     for row in functions:
         row["graph_breaks"] = job.functions[row["function"]]["graph_breaks"]
+        row["breaks"] = [{"where": place, "reason": why} for place, why in job.breaks[row["function"]].items()]
+        row["variants"], row["limit"] = job.of_limit[row["function"]]
     causes = job.causes.summary()
     return {
         "processes": job.processes,
+        "stalls": sum(process["stalls"] for process in job.processes),
         "compile_seconds": round(sum(timed), 6) if timed else None,
         "tuning_seconds": round(sum(process["tuning_seconds"] for process in job.processes), 6),
         "functions": functions,
@@ -129,7 +150,7 @@ def _variables(job: _Job, hits: list[dict[str, Any]], recompiles: list[dict[str,
     for hit in sorted(hits, key=lambda hit: hit["suggested"]):  # so the highest stays
         if hit["function"] not in layers:
             variables[variable_for(hit["limit"])] = str(hit["suggested"])
-    if any(sums["tuned"] for sums in job.kernels.values()):
+    if job.tunes_unwarmed:
         given = job.variables["AUTOPATCH_RECORD"]
         path = min(given, default="pins.toml")
         variables["AUTOPATCH_RECORD"] = path

@@ -16,7 +16,7 @@ _MOST_NAMES = 6
 
 
 def render(job: dict[str, Any]) -> str:
-    sections = (_totals, _not_compiled, _limit_hits, _stalls, _causes, _times, _differences, _next_steps)
+    sections = (_totals, _running, _not_compiled, _limit_hits, _stalls, _causes, _times, _differences, _next_steps)
     return "\n".join(printable(line) for section in sections for line in section(job))
 
 
@@ -24,6 +24,19 @@ def _totals(job: dict[str, Any]) -> Iterator[str]:
     yield f"Processes: {len(job['processes'])}"
     yield "Compiling: " + ("not recorded" if job["compile_seconds"] is None else _spent(job, "compile_seconds"))
     yield "Tuning:    " + _spent(job, "tuning_seconds")
+    marked = sum(process["ready_at"] is not None for process in job["processes"])
+    meaning = "after mark_ready()" if marked else "recompiles and second tunings; no process called mark_ready()"
+    if 0 < marked < len(job["processes"]):
+        meaning += ", or recompiles and second tunings in the processes that did not call it"
+    yield f"Stalls:    {job['stalls']} ({meaning})"
+
+
+def _running(job: dict[str, Any]) -> Iterator[str]:
+    if job["running"]:
+        yield from ("", "Still running when the report was last written:")
+    for event in job["running"][:_MOST_ROWS]:
+        yield f"  since {_clock(event['start'])}, on {_thread(job, event)}"
+        yield _what_and_why(event)
 
 
 def _not_compiled(job: dict[str, Any]) -> Iterator[str]:
@@ -31,7 +44,7 @@ def _not_compiled(job: dict[str, Any]) -> Iterator[str]:
         yield from ("", "Not running compiled:")
     for row in job["not_compiled"][: 2 * _MOST_ROWS]:
         times = f" {row['count']} times" if row["count"] > 1 else ""
-        what = f"failed{times}" if row["outcome"] == "failed" else "is skipped, and runs eagerly"
+        what = "is skipped, and runs eagerly" if row["outcome"] == "skipped" else f"failed{times}"
         yield f"  {_labelled(row['label'], row['function'])} {what}, in {_who(job['processes'], row['processes'])}"
         yield f"    {row['reason']}"
     if len(job["not_compiled"]) > 2 * _MOST_ROWS:
@@ -52,13 +65,28 @@ def _limit_hits(job: dict[str, Any]) -> Iterator[str]:
 
 
 def _stalls(job: dict[str, Any]) -> Iterator[str]:
-    if job["slowest_events"]:
-        yield from ("", "Longest stalls:")
-    for event in job["slowest_events"][:5]:
-        when = time.strftime("%H:%M:%S", time.localtime(event["start"] - event["waited"]))
-        where = f"thread {event['thread']} of {_who(job['processes'], [event['process']])}"
-        yield f"  {event['seconds'] + event['waited']:.1f} s at {when}, on {where}"
-        yield f"    {event['kind']} of {_labelled(event['label'], event['name'])}; cause: {_short(event['cause'])}"
+    for title, is_warm_up in (("Longest stalls:", False), ("Longest steps of the warm-up:", True)):
+        events = [event for event in job["slowest_events"] if event["is_warm_up"] == is_warm_up]
+        if events:
+            yield from ("", title)
+        for event in events[:5]:
+            count = len(event["waiters"])
+            waiters = f", and {count} more thread{'s' * (count > 1)} waited for it" if count else ""
+            when = _clock(event["start"] - event["waited"])
+            yield f"  {event['seconds'] + event['waited']:.1f} s at {when}, on {_thread(job, event)}{waiters}"
+            yield _what_and_why(event)
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(seconds))
+
+
+def _thread(job: dict[str, Any], event: dict[str, Any]) -> str:
+    return f"thread {event['thread']} of {_who(job['processes'], [event['process']])}"
+
+
+def _what_and_why(event: dict[str, Any]) -> str:
+    return f"    {event['kind']} of {_labelled(event['label'], event['name'])}; cause: {_short(event['cause'])}"
 
 
 def _causes(job: dict[str, Any]) -> Iterator[str]:
@@ -67,7 +95,11 @@ def _causes(job: dict[str, Any]) -> Iterator[str]:
     for row in job["recompiles"][:_MOST_ROWS]:
         yield f"  {name_of(row)}"
         for cause in row["causes"][:3]:
-            yield f"    {cause['count']} x {_short(cause['guard'])}"
+            # Guards that differ only in their numbers are counted together.
+            times = f"{cause['count']} like this one:" if cause["count"] > 1 else "1 x"
+            yield f"    {times} {_short(cause['guard'])}"
+    compiles = [(row["count"], f"{row['change']} {row['argument']}", row["kernel"]) for row in job["specializations"]]
+    yield from _table("Kernel compiles, by what changed", ("times", "change", "kernel"), compiles)
     changes = [(n, name, row["kernel"]) for row in job["retunings"] for name, n in row["arguments"].items()]
     yield from _table("Tunings, by the argument that changed", ("times", "argument", "kernel"), changes)
     serial = [(row["kernel"], row["reason"]) for row in job["serial_compiles"]]
@@ -76,12 +108,18 @@ def _causes(job: dict[str, Any]) -> Iterator[str]:
 
 def _times(job: dict[str, Any]) -> Iterator[str]:
     functions = [
-        (f"{row['compile_seconds']:.1f}", row["compiles"], row["graph_breaks"], name_of(row))
+        (f"{row['compile_seconds']:.1f}", row["compiles"], _of_limit(row), row["graph_breaks"], name_of(row))
         for row in job["functions"]
     ]
-    yield from _table("Functions", ("seconds", "compiles", "graph breaks", "function"), functions)
+    yield from _table("Functions", ("seconds", "compiles", "of its limit", "graph breaks", "function"), functions)
+    breaks = [(one["where"], one["reason"][:100]) for row in job["functions"] for one in row["breaks"]]
+    yield from _table("Graph breaks", ("where", "reason"), breaks)
     kernels = [(f"{row['tuning_seconds']:.1f}", row["tuned"], row["kernel"]) for row in job["kernels"] if row["tuned"]]
     yield from _table("Kernels", ("seconds", "tunings", "kernel"), kernels)
+
+
+def _of_limit(row: dict[str, Any]) -> str:
+    return f"{row['variants']} of {row['limit']}" if row["variants"] else ""
 
 
 def _differences(job: dict[str, Any]) -> Iterator[str]:

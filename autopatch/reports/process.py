@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from autopatch.core import events, log, options, ranks, versions
@@ -39,6 +39,9 @@ class FunctionReport(TypedDict):
     labels: list[str]
     modules: int
     causes: list[dict[str, Any]]
+    breaks: list[dict[str, str]]
+    variants: int
+    limit: int
     compile_seconds: float
 
 
@@ -52,6 +55,15 @@ class KernelReport(TypedDict):
     first: int
     tuning_seconds: float
     changed_arguments: dict[str, int]
+    changed_after_ready: dict[str, int]
+
+
+class JitKernelReport(TypedDict):
+    kernel: str
+    compiles: int
+    from_disk: int
+    compile_seconds: float
+    causes: list[dict[str, Any]]
 
 
 class WinnerReport(TypedDict):
@@ -71,16 +83,20 @@ class Report(TypedDict):
     pid: int
     parent_pid: int
     rank: int | None
+    ready_at: float | None
+    stalls: int
     compile_seconds: float
     patches: list[PatchReport]
     settings: list[SettingReport]
     functions: list[FunctionReport]
     limit_hits: list[LimitHit]
     kernels: list[KernelReport]
+    jit_kernels: list[JitKernelReport]
     winners: list[WinnerReport]
     serial_compiles: list[SerialReport]
     unmatched_pins: list[str]
     events: list[Event]
+    running: list[dict[str, Any]]
     not_compiled: list[dict[str, Any]]
     unseen_settings: list[dict[str, Any]]
     variables: dict[str, str]
@@ -88,23 +104,28 @@ class Report(TypedDict):
 
 
 def build(patches: Sequence[tuple[str, str, str]]) -> Report:
-    functions, kernels, winners, kept, not_compiled = _copy_tables()
+    functions, kernels, jit_kernels, winners, kept, not_compiled = _copy_tables()
+    running = [entry.copy() for scope in events.running.copy() if (entry := scope.values.get(events.RUNNING))]
     return Report(
         version=__version__,
         host=socket.gethostname(),
         pid=os.getpid(),
         parent_pid=getattr(multiprocessing.parent_process(), "pid", None) or os.getppid(),
         rank=ranks.rank(),
+        ready_at=events.ready_at,
+        stalls=events.totals["repeats" if events.ready_at is None else "after_ready"],
         compile_seconds=round(float(events.totals["compile_seconds"]), 6),
         patches=[PatchReport(name=name, state=state, reason=reason) for name, state, reason in patches],
         settings=[] if versions.is_too_old("torch") else _settings(),
         functions=functions,
         limit_hits=[hit.copy() for hit in list(events.limit_hits.values())],
         kernels=kernels,
+        jit_kernels=jit_kernels,
         winners=winners,
         serial_compiles=[SerialReport(kernel=kernel, reason=reason) for kernel, reason in events.serial.copy().items()],
         unmatched_pins=[str(pin) for pin in in_force.unmatched()],
         events=sorted(kept, key=lambda event: event["start"]),
+        running=sorted(running, key=lambda entry: entry["start"]),
         not_compiled=not_compiled,
         unseen_settings=[entry.copy() for entry in events.unseen_settings.copy().values()],
         variables=options.as_read.copy(),
@@ -116,10 +137,11 @@ def build(patches: Sequence[tuple[str, str, str]]) -> Report:
 def _copy_tables() -> tuple[list[Any], ...]:
     functions = [_function(name, counts) for name, counts in events.functions.items()]
     kernels = [_kernel(name, counts) for name, counts in events.kernels.items()]
+    jit_kernels = [_jit_kernel(name, counts) for name, counts in events.jit_kernels.items()]
     winners = [WinnerReport(kernel=kernel, key=key, config=won) for (kernel, key), won in events.winners.items()]
     kept = {id(event): event.copy() for event in (*events.slowest, *events.latest)}
     not_compiled = [entry.copy() for entry in events.not_compiled.values()]
-    return functions, kernels, winners, list(kept.values()), not_compiled
+    return functions, kernels, jit_kernels, winners, list(kept.values()), not_compiled
 
 
 def _settings() -> list[SettingReport]:
@@ -138,6 +160,11 @@ def _settings() -> list[SettingReport]:
 
 def _function(name: str, counts: Counter[str]) -> FunctionReport:
     variants = events.variants.get(name) or events.Variants()
+    late = _since_ready("guards", name, Counter({kind: count for kind, (_, count) in variants.guards.items()}))
+    causes = [
+        {"guard": guard, "count": count, "after_ready": late[kind], "across_threads": kind in variants.across_threads}
+        for kind, (guard, count) in variants.guards.items()
+    ]
     return FunctionReport(
         function=name,
         compiles=counts["compiles"],
@@ -146,12 +173,16 @@ def _function(name: str, counts: Counter[str]) -> FunctionReport:
         graph_breaks=counts["graph_breaks"],
         labels=list(variants.labels),
         modules=len(variants.owners),
-        causes=[{"guard": guard, "count": count} for guard, count in variants.guards.values()],
+        causes=causes,
+        breaks=[{"where": place, "reason": reason} for place, reason in variants.breaks.items()],
+        variants=variants.of_limit[0],
+        limit=variants.of_limit[1],
         compile_seconds=round(float(counts["compile_seconds"]), 6),
     )
 
 
 def _kernel(name: str, counts: Counter[str]) -> KernelReport:
+    changed = events.changed_arguments.get(name, Counter())
     return KernelReport(
         kernel=name,
         tuned=counts["tuned"],
@@ -159,8 +190,26 @@ def _kernel(name: str, counts: Counter[str]) -> KernelReport:
         adopted=counts["adopted"],
         first=counts["first"],
         tuning_seconds=round(float(counts["tuning_seconds"]), 6),
-        changed_arguments=dict(events.changed_arguments.get(name, {})),
+        changed_arguments=dict(changed),
+        changed_after_ready=dict(_since_ready("tunings", name, changed)),
     )
+
+
+def _jit_kernel(name: str, counts: Counter[str]) -> JitKernelReport:
+    changes = events.specializations.get(name, Counter())
+    late = _since_ready("specializations", name, changes)
+    causes = [
+        {"change": key.partition(" ")[0], "argument": key.partition(" ")[2], "count": count, "after_ready": late[key]}
+        for key, count in changes.items()
+    ]
+    seconds = round(float(counts["compile_seconds"]), 6)
+    return JitKernelReport(
+        kernel=name, compiles=counts["compiles"], from_disk=counts["from_disk"], compile_seconds=seconds, causes=causes
+    )
+
+
+def _since_ready(table: str, name: str, counts: Counter[str]) -> Counter[str]:
+    return Counter() if events.ready_at is None else counts - events.at_ready.get((table, name), Counter())
 
 
 def summary(report: Report) -> str:
@@ -181,7 +230,13 @@ def summary(report: Report) -> str:
             "{first} took the first config".format(**kernel)
             for kernel in report["kernels"]
         ),
+        *("kernel: {kernel}: {compiles} compiles, {from_disk} from disk".format(**k) for k in report["jit_kernels"]),
+        *([f"stalls: {report['stalls']}"] if report["stalls"] else []),
         *("compiled serially: {kernel}: {reason}".format(**entry) for entry in report["serial_compiles"]),
         *(f"pin never matched: {pin}" for pin in report["unmatched_pins"]),
     ]
     return "\n  ".join([f"autopatch report (pid {report['pid']}{rank})", *map(log.printable, lines)])
+
+
+def is_idle(report: Mapping[str, Any]) -> bool:
+    return not any(report.get(field) for field in ("functions", "kernels", "events", "running", "not_compiled"))

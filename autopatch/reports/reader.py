@@ -37,6 +37,8 @@ _SHAPE: dict[str, Any] = {
     "pid": _COUNT,
     "rank": _Number((int, type(None)), 0, 2**32),
     "host?": str,
+    "ready_at?": _Number((int, float, type(None)), 0, 1e11),
+    "stalls?": _COUNT,
     "compile_seconds?": _SECONDS,
     "settings": [{"name": str, "value": _SCALAR}],
     "functions": [
@@ -48,7 +50,10 @@ _SHAPE: dict[str, Any] = {
             "graph_breaks?": _COUNT,
             "labels?": [str],
             "modules?": _COUNT,
-            "causes?": [{"guard": str, "count": _COUNT}],
+            "causes?": [{"guard": str, "count": _COUNT, "after_ready?": _COUNT, "across_threads?": bool}],
+            "breaks?": [{"where": str, "reason": str}],
+            "variants?": _COUNT,
+            "limit?": _Number((int,), -(2**64), 2**64),
         }
     ],
     "limit_hits": [
@@ -60,15 +65,40 @@ _SHAPE: dict[str, Any] = {
             "last_failed_guard": str,
         }
     ],
-    "kernels": [{"kernel": str, "tuned": _COUNT, "tuning_seconds": _SECONDS, "changed_arguments?": _ByName(_COUNT)}],
+    "kernels": [
+        {
+            "kernel": str,
+            "tuned": _COUNT,
+            "tuning_seconds": _SECONDS,
+            "changed_arguments?": _ByName(_COUNT),
+            "changed_after_ready?": _ByName(_COUNT),
+        }
+    ],
+    "jit_kernels?": [
+        {
+            "kernel": str,
+            "compiles": _COUNT,
+            "compile_seconds": _SECONDS,
+            "causes": [{"change": str, "argument": str, "count": _COUNT, "after_ready": _COUNT}],
+        }
+    ],
     "winners?": [{"kernel": str, "key": str, "config": str}],
     "serial_compiles?": [{"kernel": str, "reason": str}],
     "unmatched_pins": [str],
     "events?": [
-        dict.fromkeys(_TEXTS, str) | dict.fromkeys(("start", "seconds", "waited"), _SECONDS) | {"thread_id": _COUNT}
+        dict.fromkeys(_TEXTS, str)
+        | dict.fromkeys(("start", "seconds", "waited"), _SECONDS)
+        | {"thread_id": _COUNT, "after_ready?": bool}
     ],
+    "running?": [dict.fromkeys(("kind", "name", "label", "thread", "cause"), str) | {"start": _SECONDS}],
     "not_compiled?": [
-        {"function": str, "label": str, "outcome": _OneOf(("failed", "skipped")), "reason": str, "count": _COUNT}
+        {
+            "function": str,
+            "label": str,
+            "outcome": _OneOf(("failed", "skipped", "rejected")),
+            "reason": str,
+            "count": _COUNT,
+        }
     ],
     "unseen_settings?": [{"name": str, "value": _SCALAR, "origin": str, "thread": str, "read": _SCALAR}],
     "variables?": _ByName(str),

@@ -66,7 +66,7 @@ class _Writer:
         if report["rank"] is None:
             report["rank"] = self.rank  # it outlasts its process group
         self.rank = report["rank"]
-        is_idle = not (report["functions"] or report["kernels"] or report["events"] or report["not_compiled"])
+        is_idle = process.is_idle(report)
         if is_idle and (os.environ.get(_OWNER) != str(os.getpid()) or multiprocessing.parent_process() is not None):
             return
         if destination == options.STDERR:
@@ -74,7 +74,7 @@ class _Writer:
             return
         if self.file is None or self.file.pattern != destination:
             self.file = files.ReportFile(destination)
-        self.file.write(report, is_idle=is_idle, is_last=is_last)
+        self.file.write(report, is_last=is_last)
 
 
 _patch_statuses: Callable[[], Sequence[tuple[str, str, str]]] = list

@@ -21,6 +21,10 @@ def changes_of(name):
     return [change for change in registry.changes()[name].changed if "autopatch" not in repr(change[1])]
 
 
+def is_alias(owner, name):
+    return owner in (triton, triton.compiler) and name in ("compile", "set_allocator")
+
+
 def start_with(patch):
     ranks = {"rank-store": "spmd", "rank-caches": "mpmd"}.get(patch.name, "off")
     restart(AUTOPATCH_ENABLE=patch.name, AUTOPATCH_RANKS=ranks, AUTOPATCH_RANK=0)
@@ -33,7 +37,7 @@ def test_a_patch_declines_whole_when_the_last_function_that_it_wraps_is_gone(pat
     wrapped = [(owner, name) for owner, name in changes_of(patch.name) if hasattr(vars(owner).get(name), "__wrapped__")]
     if not wrapped:
         pytest.skip("it wraps no function here")
-    owner, name = wrapped[-1]
+    owner, name = next(change for change in reversed(wrapped) if not is_alias(*change))
     autopatch.uninstall()
     setattr(owner, name, None)
     autopatch.install()

@@ -23,7 +23,8 @@ _LEVEL = re.compile(r"[/\\]autopatch-rank-\d+(?=[/\\]|$)")
 
 
 def _with_level(folder: str) -> str:
-    if (rank := ranks.own_or_parents_rank()) is None:
+    # torch.compiler.precompile makes a private folder, and raises if Triton does not use exactly that one.
+    if (rank := ranks.own_or_parents_rank()) is None or os.path.basename(folder).startswith("torch_precompile_"):
         return folder
     os.environ[ranks.HANDED_DOWN] = f"{rank},{ranks.launcher_rank()}"
     # An inherited level is this rank's own or its launcher's: replace it, never nest it.

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from autopatch.core import stack
-from autopatch.core.edits import Args, Edits, Kwargs, Wrapper, expect, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs, Wrapper, expect
 
 CONVERT_FRAME = "torch._dynamo.convert_frame"
 _OUR_FOLDER = os.path.dirname(os.path.dirname(stack.__file__)) + os.sep
@@ -31,20 +31,22 @@ def wrap_conversion(edits: Edits, wrapper: Wrapper) -> None:
 
 
 def stacks(convert_frame: Any, edits: Edits) -> None:
-    disabling_code = expect(convert_frame, "decorators._nonrecursive_disable_wrapper_code")
-    disable = expect_function(convert_frame, "decorators.get_nonrecursive_disable_wrapper")
-
-    def show_caller(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        """Dynamo knows `disable(recursive=False)` by the first caller outside its own file, which would be us."""
-        caller = stack.outside_caller(CONVERT_FRAME)
-        if caller is not None and caller.f_code is disabling_code:
-            wrapped = disable(wrapped)
-        return wrapped(*args, **kwargs)
-
-    edits.wrap(convert_frame, "ConvertFrameAssert.__call__", show_caller, "frame")
+    expect(convert_frame.decorators, "_nonrecursive_disable_wrapper_code", "get_nonrecursive_disable_wrapper")
+    edits.wrap(convert_frame, "ConvertFrameAssert.__call__", _show_caller, "frame")
     edits.wrap(convert_frame.exc, "filter_stack", _drop_our_frames, "stack")
     if hasattr(convert_frame, "log_dynamo_start"):  # from torch 2.9
         edits.wrap(convert_frame, "log_dynamo_start", _skip_our_frames, "code", "skip")
+
+
+def as_called_by(caller: FrameType | None, function: Any) -> Any:
+    """Dynamo knows `disable(recursive=False)` by the first caller outside its own file, which would be us."""
+    decorators = sys.modules[CONVERT_FRAME].decorators
+    is_disabling = caller is not None and caller.f_code is decorators._nonrecursive_disable_wrapper_code
+    return decorators.get_nonrecursive_disable_wrapper(function) if is_disabling else function
+
+
+def _show_caller(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+    return as_called_by(stack.outside_caller(CONVERT_FRAME), wrapped)(*args, **kwargs)
 
 
 def _drop_our_frames(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:

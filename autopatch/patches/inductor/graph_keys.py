@@ -5,9 +5,11 @@ A triton_op's configs, for one, are no part of torch's own key.
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from autopatch import pins
+from autopatch.core import log
 from autopatch.core.edits import Args, Edits, Kwargs
 
 
@@ -22,3 +24,29 @@ def add_to_keys(codecache: Any, edits: Edits, field: str) -> None:
             setattr(details, field, (modes, in_force.digest()))
 
     edits.wrap(codecache, "FxGraphHashDetails.__init__", describe_graph)
+    edits.share(cache_bundles, codecache)
+
+
+def cache_bundles(codecache: Any, edits: Edits) -> None:
+    edits.wrap(sys.modules["torch._inductor.output_code"], "CompiledFxGraph.__init__", _mark_graph)
+    edits.wrap(codecache, "InductorCacheArtifact.populate_cache", _warn_if_it_will_miss)
+
+
+def _mark() -> str:
+    from autopatch.pins import in_force
+
+    return f"autopatch: {pins.asked_for()} {in_force.digest()}"
+
+
+def _mark_graph(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> None:
+    wrapped(*args, **kwargs)
+    graph._autopatch_mark = _mark()
+
+
+def _warn_if_it_will_miss(wrapped: Any, artifact: Any, args: Args, kwargs: Kwargs) -> None:
+    if pins.asked_for() and _mark().encode() not in artifact.content:
+        log.warn_once(
+            f"this cache bundle was not saved under the same {' and '.join(pins.asked_for())}, so its graphs will be "
+            "compiled again. Call save_cache_artifacts in a run that has the same pins and AUTOPATCH_ variables."
+        )
+    wrapped(*args, **kwargs)

@@ -53,11 +53,11 @@ def _once(step: str, wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> An
         if is_done():  # while we waited
             return tuner.launchers[0] if refines else None
         started = time.perf_counter()
-        result = wrapped(*args, **kwargs)
-        if refines and len(tuner.launchers) == 1:
-            tuner.launchers = [result]  # before the next thread gets the lock
         from . import tuning_events
 
+        result = tuning_events.run(tuner, step, partial(wrapped, *args, **kwargs))
+        if refines and len(tuner.launchers) == 1:
+            tuner.launchers = [result]  # before the next thread gets the lock
         is_first = _done.get(tuner, set()) <= {"precompile"}
         tuning_events.note(tuner, step, time.perf_counter() - started, is_first)
         _done.setdefault(tuner, set()).add(step)

@@ -3,6 +3,7 @@
 Upstream: it trusts any file that exists. A library that a killed job left half-written then ends every later start with
 "file too short" or SIGBUS.
 Patch: check a file just where inductor asks whether it exists. Build once more if the folder is cleared meanwhile.
+If the folder is full or read-only, go on in a temporary one.
 Fallback: declines if one of those functions has changed shape.
 Remove when: inductor validates what it loads.
 """
@@ -20,6 +21,7 @@ from autopatch.core.edits import Args, Edits, Kwargs, expect
 from autopatch.core.stack import outside_caller
 
 _CODECACHE = "torch._inductor.codecache"
+_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 # These hold the file's lock, so no other process is writing it.
 _UNDER_FILE_LOCK = ("_worker_compile_cpp", "check_build")
 
@@ -29,7 +31,27 @@ def apply(codecache: Any, edits: Edits) -> None:
     expect(sys.modules["torch._inductor.cpu_vec_isa"], "VecISA.check_build")
     edits.wrap(codecache, "CppBuilder.get_target_file_path", _target_if_whole)
     edits.wrap(codecache, "write", _write_whole, "content")
+    edits.wrap(codecache, "write", _or_in_spare_folder)
+    edits.wrap(codecache, "get_lock_dir", _or_in_spare_folder)
     edits.wrap(codecache, "CppCodeCache.load_async", _load_again_if_cleared, "main_code")
+
+
+def apply_to_folder(cache_dir_utils: Any, edits: Edits) -> None:
+    edits.wrap(cache_dir_utils, "cache_dir", _or_in_spare_folder)
+
+
+def _or_in_spare_folder(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """Inductor reads the variable at each use, so all that it writes from then on goes to the spare folder."""
+    try:
+        return wrapped(*args, **kwargs)
+    except OSError as error:
+        from autopatch.core import spare_folder
+
+        folder = os.environ.get(_VARIABLE, "")
+        if not folder or os.path.isabs(kwargs.get("specified_dir", "")):
+            raise  # the user has named another place for this file
+        os.environ[_VARIABLE] = spare_folder.in_place_of(folder, error, _VARIABLE)
+    return wrapped(*args, **kwargs)
 
 
 def _target_if_whole(wrapped: Any, builder: Any, args: Args, kwargs: Kwargs) -> Any:

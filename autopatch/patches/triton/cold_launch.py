@@ -35,7 +35,7 @@ class ColdLaunch:
         self.key_hold = Hold(_TUNING_A_KEY)
         self.device_hold = timing.DeviceHold(waits_for_tunings=steps.waits_for_other_tunings)
         self.progress = Progress(describe.name(tuner))
-        self._missed_at: float | None = None  # until the winner is published
+        self._missed_at = 0.0
 
     def start(self) -> Any:
         return run_privately(self.tuner, self.scope, partial(self.key_hold.run, self._launch))
@@ -49,6 +49,7 @@ class ColdLaunch:
             if launch_with_choice := steps.ask_pins(self):
                 return launch_with_choice()
             self._missed_at = time.perf_counter()
+            events.begin(self.scope, "tuning", self.name, self._cause())
             self.scope.values[ColdLaunch.asks_for_winner] = stock_parts.has_stock(self.tuner, "check_disk_cache")
             result = self.run()
             self._publish(from_disk=False)  # if Triton has not called `find_winner`, as for a lone config
@@ -104,7 +105,7 @@ class ColdLaunch:
             self.device_hold.keep_compiles_away()
 
     def _publish(self, *, from_disk: bool) -> None:
-        if self._missed_at is None:
+        if events.RUNNING not in self.scope.values:  # it is published already
             return
         events.count(events.kernels, self.name, tuned=1, tuning_seconds=time.perf_counter() - self._missed_at)
         self._note_event("from the result cache" if from_disk else "tuned")
@@ -131,16 +132,21 @@ class ColdLaunch:
         if hasattr(config, "all_kwargs"):  # a library may keep something else in the cache
             events.note_winner(self.name, str(describe.plain(self.key)), dict(describe.items(config.all_kwargs())))
 
-    def _note_event(self, outcome: str, reason: str = "") -> None:
-        if self._missed_at is None:
-            return
-        seconds = time.perf_counter() - self._missed_at
-        self._missed_at = None
+    def _cause(self) -> str:
+        """The arguments in which the key differs from the kernel's previous one."""
         state = state_of(self.tuner)
         key = describe.key(self.tuner, self.arguments()) | {"dtypes": describe.dtypes(self.tuner, self.arguments())}
         changed = {name: value for name, value in key.items() if (state.previous_key or key).get(name) != value}
         state.previous_key = key
-        events.note_tuning(self.name, seconds, changed, outcome, reason)
+        if not changed:
+            return "first call"
+        events.count(events.changed_arguments, self.name, **dict.fromkeys(changed, 1))
+        return "new key: " + ", ".join(f"{name}={value}" for name, value in changed.items())[:400]
+
+    def _note_event(self, outcome: str, reason: str = "") -> None:
+        if running := self.scope.values.pop(events.RUNNING, None):
+            seconds = time.perf_counter() - self._missed_at
+            events.add("tuning", self.name, seconds, running["cause"], outcome, reason=reason)
 
     def _error_in_capture(self) -> AutopatchError:
         return AutopatchError(

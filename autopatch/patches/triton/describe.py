@@ -35,8 +35,12 @@ def values(configs: Any) -> list[Items]:
 
 
 def name(tuner: Any) -> str:
-    module = tuner.base_fn.__module__
-    return f"{'__main__' if module == '__mp_main__' else module}.{tuner.base_fn.__name__}"
+    return function_name(tuner.base_fn)
+
+
+def function_name(function: Any) -> str:
+    module = function.__module__
+    return f"{'__main__' if module == '__mp_main__' else module}.{function.__name__}"
 
 
 def in_grid_order(tuner: Any, configs: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 Upstream: it trusts any file that exists, so one that a dead node left empty ends every later start. EBUSY or ESTALE
 from a network file system ends the launch, and so does another process that clears the folder.
 Patch: a damaged entry is a miss. Retry those two errors for about a second, and a compile whose files have gone once.
-Triton writes each file atomically, so we never remove one.
+If the folder is full or read-only, go on in a temporary one. Triton writes each file atomically, so we never remove one.
 Fallback: declines if FileCacheManager has changed shape.
 Remove when: Triton validates its entries and retries.
 """
@@ -13,6 +13,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,8 +43,8 @@ def apply(triton: Any, edits: Edits) -> None:
     if getattr(cache, "os", None) is not os:
         raise Declined("triton.runtime.cache does not use os")
     edits.set(cache, "os", _OsWithQuietCleanUp(os))
-    edits.wrap(cache, "FileCacheManager.__init__", _retry)
-    edits.wrap(cache, "FileCacheManager.put", _retry)
+    edits.wrap(cache, "FileCacheManager.__init__", _open)
+    edits.wrap(cache, "FileCacheManager.put", _put)
     edits.wrap(cache, "FileCacheManager.get_file", _file_if_whole, "filename")
     edits.wrap(cache, "FileCacheManager.get_group", _group_if_whole, "filename")
     edits.wrap(triton.compiler.compiler, "CompiledKernel.__init__", _retry)
@@ -53,6 +54,32 @@ def apply(triton: Any, edits: Edits) -> None:
 
 def _retry(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
     return retry(partial(wrapped, *args, **kwargs))
+
+
+def _open(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> None:
+    try:
+        retry(partial(wrapped, *args, **kwargs))
+    except OSError as error:
+        _move_to_spare_folder(manager, error)
+
+
+def _put(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
+    try:
+        return retry(partial(wrapped, *args, **kwargs))
+    except OSError as error:
+        _move_to_spare_folder(manager, error)
+    return wrapped(*args, **kwargs)
+
+
+def _move_to_spare_folder(manager: Any, error: OSError) -> None:
+    """Only this entry moves, so all that the folder has already is still found."""
+    from autopatch.core import spare_folder
+
+    folder, key = os.path.split(manager.cache_dir)
+    if os.path.normpath(folder) == os.path.normpath(sys.modules["triton"].knobs.cache.dump_dir):
+        raise error  # the user has asked for those files
+    manager.cache_dir = os.path.join(spare_folder.in_place_of(folder, error, "TRITON_CACHE_DIR"), key)
+    os.makedirs(manager.cache_dir, exist_ok=True)
 
 
 def _file_if_whole(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:

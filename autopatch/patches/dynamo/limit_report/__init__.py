@@ -35,6 +35,7 @@ class _Compile:
     """What is learnt during one compile."""
 
     def __init__(self, name: str, label: str = "") -> None:
+        self.scope = Scope({_Compile: self})
         self.name = name
         self.label = label
         self.owner = 0  # the id of the module whose method this is
@@ -54,6 +55,15 @@ def apply(convert_frame: Any, edits: Edits) -> None:
     frames.wrap_conversion(edits, _run_compile)
     frames.wrap_miss(edits, _run_miss)
 
+    def notice_stance(wrapped: Any, stance: Any, args: Args, kwargs: Kwargs) -> None:
+        if "fail_on_recompile" in (*args[:1], kwargs.get("stance")):
+            from .rejections import rejected_calls
+
+            edits.share(rejected_calls, sys.modules["torch._dynamo.eval_frame"])
+        wrapped(*args, **kwargs)
+
+    edits.wrap(convert_frame.decorators, "set_stance.__init__", notice_stance)
+
 
 def apply_to_inductor(compile_fx: Any, edits: Edits) -> None:
     edits.wrap(compile_fx, "_compile_fx_inner", _run_inductor)
@@ -64,7 +74,10 @@ def _check_limit(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> An
     exceeded, limit = verdict
     variables = getattr(outside_caller(), "f_locals", {})  # `_compile` does not pass the failed guard
     if "code" in variables:
-        _note_cause(events.function_name(variables["code"]), variables.get("recompile_reason"), exceeded, limit)
+        current = scope_value(_Compile) or _Compile(events.function_name(variables["code"]))
+        current.cause = events.first_guard(variables.get("recompile_reason") or "")
+        current.hit_limit = exceeded
+        _note_cause(current, args[0].num_cache_entries_with_same_id_matched_objs, limit)
     return verdict
 
 
@@ -75,18 +88,17 @@ def _note_skip(wrapped: Any, skip: Any, args: Args, kwargs: Kwargs) -> None:
         current.why_skipped = str(skip)
 
 
-def _note_cause(function: str, reason: str | None, exceeded: bool, limit: str) -> None:
-    guard = (reason or "").partition("\nUser stack trace")[0].strip()[:500]
-    current = scope_value(_Compile) or _Compile(function)
-    current.cause = re.sub(r"^[\w!]+(/\w+)+: ", "", guard) or "first call"  # without the compile's id
-    current.hit_limit = exceeded
-    events.note_variant(function, current.label, current.owner, current.cause)
-    events.count(events.functions, function, **{"limit_hits" if exceeded else "compiles": 1})
+def _note_cause(current: _Compile, earlier_variants: int, limit: str) -> None:
+    of_limit = earlier_variants + (not current.hit_limit), sys.modules["torch._dynamo.config"].recompile_limit
+    events.note_variant(current.name, current.label, current.owner, current.cause, of_limit)
+    events.count(events.functions, current.name, **{"limit_hits" if current.hit_limit else "compiles": 1})
     assignments.note_those_unseen_here()
-    if exceeded:
+    if current.hit_limit:
         from . import limit_hits
 
-        limit_hits.tell(function, limit, guard)
+        limit_hits.tell(current.name, limit, current.cause)
+    else:
+        events.begin(current.scope, "compile", current.name, current.cause, current.label)
 
 
 def _run_miss(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -134,7 +146,12 @@ def _run_inductor(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> A
     is_backward = sys.modules["torch"]._C._current_graph_task_id() != -1
     current = _Compile("a backward graph" if is_backward else "a direct call of inductor")
     current.cause = "first call"
-    return _run(current, lower, lambda _, error: ("failed", repr(error)) if error else ("compiled", ""))
+
+    def begin_and_lower() -> Any:
+        events.begin(current.scope, "compile", current.name, current.cause)
+        return lower()
+
+    return _run(current, begin_and_lower, lambda _, error: ("failed", repr(error)) if error else ("compiled", ""))
 
 
 def _run(current: _Compile, compile_it: Callable[[], Any], outcome_of: Callable[..., tuple[str, str]]) -> Any:
@@ -150,12 +167,15 @@ def _run(current: _Compile, compile_it: Callable[[], Any], outcome_of: Callable[
             events.note_compile_time(current.name, seconds)
         if current.cause:
             outcome, reason = outcome_of(result, error)
-            breaks = max(0, len(graph_breaks) - breaks_before)
-            details = {"label": current.label, "reason": reason, "waited": waited, "graph_breaks": breaks}
+            breaks = graph_breaks[breaks_before:]
+            for found in breaks:
+                place = f"{found.user_stack[-1].filename}:{found.user_stack[-1].lineno}" if found.user_stack else ""
+                events.note_break(current.name, place, str(found.reason))
+            details = {"label": current.label, "reason": reason, "waited": waited, "graph_breaks": len(breaks)}
             events.add("compile", current.name, seconds, current.cause, outcome, **details)
 
     try:
-        result = Scope({_Compile: current}).run(compile_it)
+        result = current.scope.run(compile_it)
     except Exception as error:
         note(None, error)
         raise

@@ -19,7 +19,7 @@ def tell(function: str, limit: str, guard: str) -> None:
         limit=limit,
         value=in_force.value,
         source=in_force.source,
-        last_failed_guard=guard or "none; nothing is compiled yet",
+        last_failed_guard="none; nothing is compiled yet" if guard == "first call" else guard,
     )
     variants = events.variants.get(function) or events.Variants()
     names = f" ({', '.join(variants.labels)})" if variants.labels else ""

@@ -40,7 +40,11 @@ def _keep_grid(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
     """Also in inductor's compile workers: the grid comes back with the kernel, and is cached with it."""
     configs, _, inductor_meta, *_ = args
     inductor_meta.setdefault(GRID, list(map(sys.modules[_MODULE].config_to_dict, configs)))
-    return wrapped(*args, **kwargs)
+    narrowed, *rest = wrapped(*args, **kwargs)
+    # When it tunes a combo kernel's parts, inductor takes a lone config for the winner without asking us.
+    config = sys.modules["torch._inductor.config"]
+    tunes_parts = config.combo_kernels and getattr(config, "combo_kernel_compile_time_autotune", False)
+    return configs if tunes_parts else narrowed, *rest
 
 
 def _precompile(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> None:
@@ -88,6 +92,7 @@ def _decide(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> None:
     # Or `run` would go on to refine it.
     built[winner].config.found_by_coordesc = True
     built[winner].config.found_by_combo_autotune = True
+    _close_losers(trial, built[winner], [*tuner.launchers, *trial.launchers, *built.values()])
     _keep(trial, built[winner])
     if not scope_value(IS_CANDIDATE):
         _decided[tuner] = built[winner]
@@ -145,6 +150,13 @@ def _launcher(tuner: Any, config: Items, grid: list[Items]) -> Any:
 
 def _shape(config: Items) -> list[tuple[str, type]]:
     return [(name, type(value)) for name, value in config]
+
+
+def _close_losers(tuner: Any, winner: Any, launchers: list[Any]) -> None:
+    """As inductor does from torch 2.13. The garbage collector would unload them later, which ends any graph capture."""
+    if hasattr(tuner, "_release_static_launchers_except"):
+        tuner.launchers = [one for one in launchers if one is not None and one.cache_hash != winner.cache_hash]
+        tuner._release_static_launchers_except(winner)
 
 
 def _keep(tuner: Any, launcher: Any) -> None:

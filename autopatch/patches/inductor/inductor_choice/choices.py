@@ -16,6 +16,7 @@ from autopatch.pins import decide
 from autopatch.pins.launch import ChoiceKey, Fits, Items
 
 GRID = "autopatch_grid"  # in a kernel's inductor_meta: its configs, before the disk cache narrows them
+WINNER_SHAPES_GRAPH = "the graph is being built from the winners of the kernels that are tuned now"  # a scope value
 
 
 class _Thread(threading.local):
@@ -47,9 +48,9 @@ def decided(
         if config := tune():
             seconds = time.perf_counter() - started
             events.count(events.kernels, label(asked.name), tuned=1, tuning_seconds=seconds)
-            events.note_tuning(label(asked.name), seconds, {})
+            events.add("tuning", label(asked.name), seconds, "first call", "tuned")
             config = decide.tell(asked, config, fits)
-    if config and (bakes or _compiles_kernels_into_graph()):
+    if config and (bakes or scope_value(WINNER_SHAPES_GRAPH) or _compiles_kernels_into_graph()):
         here.baked += ((asked, config),)
     return config
 

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from autopatch.core.edits import Args, Edits, Kwargs
-from autopatch.core.scopes import scope_value
+from autopatch.core.scopes import Scope, scope_value
 from autopatch.patches.inductor.kernel_names import IS_CANDIDATE, id_of
 from autopatch.pins import decide
 from autopatch.pins.launch import ChoiceKey, Items
 
-from .choices import about_kernel, choice_key, decided, run_timing
+from .choices import WINNER_SHAPES_GRAPH, about_kernel, choice_key, decided, run_timing
 
 Times = Sequence[float]  # milliseconds; infinite for what cannot run
 
@@ -102,6 +102,8 @@ def apply_to_fusions(triton_codegen: Any, edits: Edits) -> None:
 
 def _time_fusion(wrapped: Any, scheduling: Any, args: Args, kwargs: Kwargs) -> Any:
     mod = args[0] if args else kwargs["mod"]
+    if kwargs.get("skip_perf_cache"):  # the caller wants the kernel's winner for a combo kernel, and not its time
+        return Scope({WINNER_SHAPES_GRAPH: True}).run(wrapped, *args, **kwargs)
 
     def measure() -> Times:
         return [run_timing(wrapped, *args, **kwargs)[0]]

@@ -5,13 +5,18 @@ The leaders' launches are interleaved, so that all see the same clocks and tempe
 
 from __future__ import annotations
 
+import math
 import random
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from autopatch.core import log
+
 _FIRST_LAUNCHES = 5  # timed, of each config
-_FLUSHES = 2  # keep the GPU busy until the launch arrives, or a short kernel's time would be Python's
+# Flushes of this many bytes keep the GPU busy until the launch arrives. Or a short kernel's time would be Python's.
+_BUSY_FOR = 512 * 2**20
+_MOST_FLUSHES = 6
 _MOST_LEADERS = 8
 _LEADERS_WITHIN = 1.25  # of the fastest launch so far
 _FEWEST_ROUNDS = 15
@@ -42,6 +47,7 @@ class QuickTiming:
         self._configs_left = grid_size
         self._candidates: list[_Candidate] = []
         self._l2_cache: Any = None
+        self._flushes = 2
         self._next_step: Callable[..., Any] | None = None
 
     def time_config(self, bench: Callable[[], Any]) -> Any:
@@ -63,12 +69,35 @@ class QuickTiming:
     def _time_briefly(self, launch: Callable[[], None], quantiles: Any) -> list[float]:
         launch()  # loads the kernel, or raises
         if self._l2_cache is None:
-            self._l2_cache = self._driver.get_empty_cache_for_benchmark()
+            self._l2_cache = self._make_buffer()
             self._warm_up(launch)
         (times,), total = self._time([launch], _FIRST_LAUNCHES)
         result = _summarize(times, quantiles)
         self._candidates.append(_Candidate(launch, quantiles, times, result, total / _FIRST_LAUNCHES))
         return result
+
+    def _make_buffer(self) -> Any:
+        """Writing it flushes the L2 cache. Triton's own takes 256 MB, which a server's KV cache may not have left."""
+        if not hasattr(self._device, "get_device_properties"):
+            return self._driver.get_empty_cache_for_benchmark()
+        torch = sys.modules["torch"]
+        device = self._driver.get_active_torch_device()
+        wanted = size = 2 * (getattr(self._device.get_device_properties(device), "L2_cache_size", 0) or 2**27)
+        while True:
+            try:
+                buffer = torch.empty(size // 4, dtype=torch.int, device=device)
+                break
+            except torch.OutOfMemoryError:
+                if size < 2**16:
+                    raise
+                size //= 2
+        if size < wanted:
+            log.warn_once(
+                f"the GPU has too little free memory to flush its L2 cache between timings ({wanted >> 20} MB), so "
+                "Triton's autotuner may choose a slower config. Warm up before you give all memory to a cache."
+            )
+        self._flushes = min(math.ceil(_BUSY_FOR / size), _MOST_FLUSHES)
+        return buffer
 
     def _warm_up(self, launch: Callable[[], None]) -> None:
         """The GPU may have been idle, with its clocks down."""
@@ -111,7 +140,7 @@ class QuickTiming:
         for index in order:
             start = self._event()
             end = self._event()
-            for _ in range(_FLUSHES):
+            for _ in range(self._flushes):
                 self._driver.clear_cache(self._l2_cache)
             start.record()
             launches[index]()

@@ -1,0 +1,56 @@
+"""What follows from an event: its log record, and after `mark_ready` a warning. It loads only if one is asked for."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections import deque
+from typing import Any
+
+from . import log, ranks
+
+MOST_WARNINGS = 10  # in a minute
+_warned_at: deque[float] = deque(maxlen=MOST_WARNINGS)
+
+
+def log_start(running: dict[str, Any]) -> None:
+    if log.shows_info():
+        _log(logging.INFO, f"{_what(running)} has begun {_where(running)}; cause: {running['cause']}", running=running)
+
+
+def log_end(event: dict[str, Any]) -> None:
+    """Each event gives one record, so that a handler can count them. Beyond the rate, a stall is only INFO."""
+    ending = f"{event['outcome']} ({event['reason']})" if event["reason"] else event["outcome"]
+    seconds = event["seconds"] + event["waited"]
+    text = f"{_what(event)} took {seconds:.2f} s {_where(event)}: {ending}; cause: {event['cause']}"
+    if event["after_ready"] and _may_warn():
+        more = "" if _may_warn_again() else ". For up to a minute, further stalls give no warning"
+        _log(logging.WARNING, f"stall after mark_ready(): {text}{more}", event=event)
+    elif log.shows_info():
+        _log(logging.INFO, text, event=event)
+
+
+def _may_warn() -> bool:
+    may_warn = _may_warn_again()
+    if may_warn:
+        _warned_at.append(time.monotonic())
+    return may_warn
+
+
+def _may_warn_again() -> bool:
+    return len(_warned_at) < MOST_WARNINGS or time.monotonic() - _warned_at[0] >= 60
+
+
+def _what(event: dict[str, Any]) -> str:
+    name = f"{event['label']}: {event['name']}" if event["label"] else event["name"]
+    return f"{event['kind']} of {name}"
+
+
+def _where(event: dict[str, Any]) -> str:
+    rank = ranks.rank()
+    return f"in pid {os.getpid()}{'' if rank is None else f', rank {rank}'}, on thread {event['thread']}"
+
+
+def _log(level: int, message: str, **fields: dict[str, Any]) -> None:
+    log.say(level, message, {name: value.copy() for name, value in fields.items()})

@@ -1,0 +1,39 @@
+"""Notes a call that the `fail_on_recompile` stance rejects. It loads only if the program sets that stance."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from autopatch.core import events
+from autopatch.core.edits import Edits
+from autopatch.patches.dynamo import frames
+
+_MESSAGE = "Detected recompile when torch.compile stance is 'fail_on_recompile'"
+
+
+def rejected_calls(eval_frame: Any, edits: Edits) -> None:
+    @edits.replacing(eval_frame, "_callback_from_stance", "callback")
+    def callback_from_stance(callback: Any) -> Any:
+        chosen = callback_from_stance.__wrapped__(callback)
+        rejects = chosen and edits.is_on and eval_frame._stance.stance == "fail_on_recompile"
+        return _noting(chosen) if rejects else chosen
+
+
+def _noting(reject: Callable[..., Any]) -> Any:
+    def reject_and_note(frame: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return frames.as_called_by(sys._getframe(1), reject)(frame, *args, **kwargs)
+        except RuntimeError as error:
+            if str(error).startswith(_MESSAGE):
+                cause = events.first_guard(str(error).partition("guard failure(s):\n")[2].strip().removeprefix("- "))
+                name = events.function_name(frame.f_code)
+                events.add("compile", name, 0.0, cause, "rejected", reason="the stance is fail_on_recompile")
+            raise
+
+    # Dynamo's lookup finds the backend through this attribute. torch 2.8 has the second name for it.
+    for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
+        if hasattr(reject, link):
+            setattr(reject_and_note, link, getattr(reject, link))
+    return reject_and_note

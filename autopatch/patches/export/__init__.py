@@ -1,0 +1,1 @@
+"""torch.export: loading from several threads."""

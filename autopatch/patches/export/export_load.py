@@ -1,0 +1,28 @@
+"""Patch `export-load`: `torch.export.load` works from several threads.
+
+Upstream: the deserializer is kept in a global, so loads that overlap raise "_CURRENT_DESERIALIZER is already set".
+Patch: one thread at a time deserializes a graph. Reading the files and the weights still overlaps.
+Fallback: declines if `deserialize` is missing. After the deadline, the loads overlap as on stock.
+Remove when: the deserializer is per thread.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from autopatch.core import locks
+from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.locks import Activity, Lock, run_locked
+
+_LOADING = Activity("load of an exported program", lambda holder: locks.LONG_WAIT, "One of the two may fail.")
+_lock = Lock()
+
+
+def apply(serialize: Any, edits: Edits) -> None:
+    expect(serialize, "_CURRENT_DESERIALIZER")
+    edits.wrap(serialize, "GraphModuleDeserializer.deserialize", _deserialize_alone)
+
+
+def _deserialize_alone(wrapped: Any, deserializer: Any, args: Args, kwargs: Kwargs) -> Any:
+    return run_locked(_lock, _LOADING, partial(wrapped, *args, **kwargs))

@@ -1,0 +1,31 @@
+"""`autopatch report --fail-on`: whether a job had a stall, a limit hit or a failure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+NAMES = ("stall", "limit", "failure")
+
+
+def stalls_in(report: dict[str, Any]) -> int:
+    """Work after the mark. In a process with no mark, recompiles and second tunings."""
+    if "stalls" in report:
+        return int(report["stalls"])
+    # A file of autopatch 0.1 has no mark and no such count.
+    recompiles = sum(max(0, function["compiles"] - 1) for function in report["functions"])
+    retunings = sum(max(0, kernel["tuned"] - 1) for kernel in report["kernels"] if "inductor:" not in kernel["kernel"])
+    return int(recompiles + retunings)
+
+
+def failed(job: dict[str, Any], gates: list[str]) -> Iterator[str]:
+    """A line for each gate that the job does not pass."""
+    counts = {
+        "stall": job["stalls"],
+        "limit": len(job["limit_hits"]),
+        "failure": sum(row["count"] for row in job["not_compiled"] if row["outcome"] != "skipped"),
+    }
+    nouns = {"stall": "stall", "limit": "limit hit", "failure": "failure"}
+    for gate in gates:
+        if counts[gate]:
+            yield f"--fail-on {gate}: the job had {counts[gate]} {nouns[gate]}{'s' * (counts[gate] > 1)}"
