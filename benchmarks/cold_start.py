@@ -96,7 +96,7 @@ def cold(function, contender, *arguments):
 def first_launch():
     """Beside what Triton offers: compiling ahead on a pool, and its result cache, which helps from the second start."""
     stock = [cold(first_launches, STOCK, 1) for _ in range(2)]
-    for contender, target in ((OURS, 0.25), (ASYNC, None)):
+    for contender, target in ((OURS, 0.15), (ASYNC, None)):
         times = [cold(first_launches, contender, 1) for _ in range(2)]
         note = f"{median(times):.2f} against {median(stock):.2f} s"
         show(f"first launch, one kernel, 12 configs: {contender}", median(times) / median(stock), target, note)
@@ -113,7 +113,7 @@ def first_launch():
 def eight_threads():
     pairs = [[cold(first_launches, contender, 8) for contender in (OURS, STOCK)] for _ in range(3)]
     ours, stock = map(median, zip(*pairs, strict=True))
-    show("first launch, eight threads, eight kernels", ours / stock, 0.6, f"{ours:.1f} against {stock:.1f} s")
+    show("first launch, eight threads, eight kernels", ours / stock, 0.4, f"{ours:.1f} against {stock:.1f} s")
 
 
 def ranks():

@@ -28,7 +28,7 @@ def main():
         stock = start(first_call, STOCK, TRITON_CACHE_DIR=f"{folder}/stock", **options)  # it needs only one core
         pins, rows = f"{folder}/pins", []
         for label, target, cache, variables in (
-            ("empty caches", 0.27, "ours", {}),
+            ("empty caches", 0.13, "ours", {}),
             ("kernels cached", None, "ours", {"AUTOPATCH_RECORD": pins}),
             ("empty caches, pins", None, "pinned", {"AUTOPATCH_PINS": pins}),
         ):

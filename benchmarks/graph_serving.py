@@ -1,88 +1,187 @@
-"""A launch-bound GPT-2 under mode="reduce-overhead": from one thread, from a pool of eight, and behind HTTP."""
+"""mode="reduce-overhead": on the main thread, on one dedicated worker, from a pool, and from a thread for each request.
+
+All processes compile at once, and are then measured one pair at a time.
+"""
 
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from .measure import OURS, STOCK, call, serve, show_all, side_by_side
+import torch
+from torch import nn
+
+from .measure import OURS, STOCK, call, serve, show_all, start_all, take_turns
 from .warm_model import fill_caches, gpt2
 
-NO_GRAPHS = "no CUDA graphs"
+
+def graphed(function):
+    return torch.compile(function, mode="reduce-overhead")
 
 
-def one_thread(contender, name="reduce-overhead GPT-2, one thread"):
-    import torch
+def stack(count, width, dtype=torch.half):
+    blocks = [nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width)) for _ in range(count)]
+    return nn.Sequential(*blocks).to("cuda", dtype)
 
+
+def rows(count, width, dtype=torch.half):
+    return torch.randn(count, width, device="cuda", dtype=dtype)
+
+
+def layers():
+    """Each of 24 is compiled by itself."""
+    model, x = stack(24, 1024), rows(64, 1024)
+    for layer in model:
+        layer.forward = graphed(layer.forward)
+    return lambda: model(x)
+
+
+def mutates():
+    """After a graph break, the second graph updates the first one's output in place."""
+
+    def model(x):
+        hidden = x.sin()
+        torch._dynamo.graph_break()
+        return hidden.add_(tail(hidden))
+
+    tail, x, fast = stack(24, 256), rows(8, 256), graphed(model)
+    return lambda: fast(x)
+
+
+def logits():
+    """An output of 2 GB."""
+    head, x = graphed(nn.Linear(256, 128_000).cuda().half()), rows(8192, 256)
+    return lambda: head(x)
+
+
+def train():
+    @torch.enable_grad()
+    def step():
+        optimizer.zero_grad()
+        fast(x).square().mean().backward()
+        optimizer.step()
+
+    model, x = stack(8, 256, torch.float), rows(32, 256, torch.float)
+    fast, optimizer = graphed(model), torch.optim.SGD(model.parameters(), 0.01)
+    return step
+
+
+def decode():
+    """32 tokens from a four-layer Llama with a static cache."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, eos_token_id=None, pad_token_id=0)).cuda().half().eval()
+    ids = torch.randint(1, 500, (1, 8), device="cuda")
+    return lambda: model.generate(ids, max_new_tokens=32, do_sample=False, cache_implementation="static")
+
+
+def pin_to_one_core():
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the contenders do
+
+
+def footprint():
+    return {
+        "MB": torch.cuda.max_memory_reserved() >> 20,
+        "skips": torch._dynamo.utils.counters["inductor"]["cudagraph_skips"],
+    }
+
+
+def one_worker(contender, name):
+    def step():
+        torch.compiler.cudagraph_mark_step_begin()
+        work()
+        torch.cuda.synchronize()
+
+    @torch.no_grad()
+    def run():
+        nonlocal work
+        work = globals()[name]()
+        for _ in range(6):
+            step()
+        pin_to_one_core()
+        serve({f"one worker, {name}": lambda: nullcontext(step)})
+
+    work = None
+    ThreadPoolExecutor(1).submit(run).result()
+    return footprint()
+
+
+def main_thread(contender):
     model, ids = gpt2(mode="reduce-overhead"), torch.ones(1, 16, dtype=torch.long, device="cuda")
     for _ in range(4):
         model(ids)
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the contenders do
-    serve({name: lambda: nullcontext(lambda: model(ids)[0, 0, 0].item())})
+    pin_to_one_core()
+    serve({"the main thread alone, GPT-2": lambda: nullcontext(lambda: model(ids)[0, 0, 0].item())})
 
 
-def lone_worker(contender):
-    """Stock stays on the main thread, where it copies nothing."""
-    if contender == STOCK:
-        return one_thread(contender, "reduce-overhead GPT-2, a lone worker")
-    return ThreadPoolExecutor(1).submit(one_thread, contender, "reduce-overhead GPT-2, a lone worker").result()
+def many_threads(contender, name):
+    """Returns how many answers were wrong or raised."""
+
+    def model(x):
+        if name == "graph breaks":
+            x = net[0](x)
+            torch._dynamo.graph_break()
+            x = x + net[1](x)
+            torch._dynamo.graph_break()
+        return net(x)[:2, :8].float()
+
+    def check(number, output):
+        try:
+            faults.append(not torch.allclose(output().cpu(), expected[number % 5], atol=0.1))
+        except RuntimeError:
+            faults.append(True)
+
+    @torch.no_grad()
+    def answer(number):
+        if contender == STOCK and name == "against a lock and a clone":
+            with lock:
+                return fast(inputs[number % 5]).clone()
+        return fast(inputs[number % 5])
+
+    def requests():
+        if name == "a thread for each request":
+            for number in range(100):
+                (thread := threading.Thread(target=check, args=(number, lambda n=number: answer(n)))).start()
+                thread.join()
+        elif name == "read by another thread":
+            for number, future in enumerate([pool.submit(answer, number) for number in range(100)]):
+                check(number, future.result)
+        else:
+            list(pool.map(lambda number: check(number, lambda: answer(number)), range(100)))
+
+    net, inputs, faults = stack(12, 512), [rows(16, 512) for _ in range(5)], []
+    fast, lock, pool = graphed(model), threading.Lock(), ThreadPoolExecutor(8)
+    with torch.no_grad():
+        expected = [model(x).cpu() for x in inputs]
+    for number in range(4):
+        answer(number)
+    requests(), requests()
+    serve({f"100 requests, {name}": lambda: nullcontext(requests)})
+    return {"faults": sum(faults), "of": len(faults)}
 
 
-def eight_threads(contender):
-    """Stock gets the hand-written remedy: warmed on the main thread, and one lock around the call and a clone."""
-    import torch
-
-    def answer(_):
-        if contender != STOCK:
-            return model(ids)[0, 0, 0].item()
-        with lock:
-            output = model(ids).clone()
-        return output[0, 0, 0].item()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200, str(answer(None)))
-            self.end_headers()
-
-        def log_message(self, *args):
-            pass
-
-    def ask(_):
-        (connection := HTTPConnection(*server.server_address)).request("GET", "/")
-        assert float(connection.getresponse().reason) == expected
-
-    model = gpt2(mode="default" if contender == NO_GRAPHS else "reduce-overhead")
-    ids, lock, pool = torch.ones(1, 16, dtype=torch.long, device="cuda"), threading.Lock(), ThreadPoolExecutor(8)
-    expected = [answer(None) for _ in range(4)][-1]
-    ThreadingHTTPServer.request_queue_size = 64
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    serve(
-        {
-            "100 requests, pool of eight": lambda: nullcontext(lambda: list(pool.map(answer, range(100)))),
-            "100 requests over HTTP, eight clients": lambda: nullcontext(lambda: list(pool.map(ask, range(100)))),
-        }
-    )
-
-
-def alone():
-    call(fill_caches, STOCK, "reduce-overhead")
-    results = side_by_side(one_thread, [OURS], processes=3, rounds=70)
-    show_all(results, dict.fromkeys(results, 1.01))
-
-
-def on_a_worker():
-    call(fill_caches, STOCK, "reduce-overhead")
-    results = side_by_side(lone_worker, [OURS], processes=3, rounds=70)
-    show_all(results, dict.fromkeys(results, 1.03))
-
-
-def crowded():
-    results = side_by_side(eight_threads, [OURS, NO_GRAPHS], processes=1, rounds=7)
-    show_all(results, dict.fromkeys(results, 1))
+CROWDS = {
+    "against a lock and a clone": 1,
+    "graph breaks": 1,
+    "a thread for each request": 0.2,
+    "read by another thread": None,
+}
 
 
 def main():
-    alone(), on_a_worker(), crowded()
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    runs = [
+        (start_all(one_worker, [OURS], 1, name), 1.05, 30)
+        for name in ("layers", "mutates", "logits", "train", "decode")
+    ]
+    runs += [(start_all(many_threads, [OURS], 1, name), target, 15) for name, target in CROWDS.items()]
+    call(fill_caches, STOCK, "reduce-overhead")
+    runs.append((start_all(main_thread, [OURS], 3), 1.01, 60))
+    for started, _, _ in runs:
+        started.wait_until_ready()
+    for started, target, rounds in runs:
+        results = take_turns(started, rounds)
+        show_all(results, dict.fromkeys(results, target))
+        if any(started.returned.values()):
+            print(f"    {started.returned}")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import timeit
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from statistics import median
@@ -57,17 +58,37 @@ def serve(cases):
             print(timer.timeit(count) / count, flush=True)
 
 
+class Started:
+    """Groups of processes, each with one for stock and one for each contender."""
+
+    def __init__(self, groups):
+        self.groups, self.names, self.returned = groups, None, {}
+
+    def wait_until_ready(self):
+        if self.names is None:
+            for child in (child for group in self.groups for child in group.values()):
+                self.names = json.loads(child.stdout.readline())
+
+
+def start_all(worker, contenders, processes, *arguments):
+    return Started([{name: start(worker, name, *arguments) for name in (STOCK, *contenders)} for _ in range(processes)])
+
+
 def side_by_side(worker, contenders, processes=3, rounds=40):
+    return take_turns(start_all(worker, contenders, processes), rounds)
+
+
+def take_turns(started, rounds):
     """{case: {contender: (median ratio to stock, median microseconds)}}"""
     samples = defaultdict(lambda: defaultdict(list))
-    groups = [{contender: start(worker, contender) for contender in (STOCK, *contenders)} for _ in range(processes)]
-    names = [json.loads(child.stdout.readline()) for group in groups for child in group.values()][0]  # noqa: RUF015
-    for turn, children, name in itertools.product(range(rounds), groups, names):
+    started.wait_until_ready()
+    for turn, children, name in itertools.product(range(rounds), started.groups, started.names):
         for contender, child in list(children.items())[:: 1 if turn % 2 else -1]:
             print(name, file=child.stdin, flush=True)
             samples[name][contender].append(float(child.stdout.readline()))
-    for child in (child for group in groups for child in group.values()):
-        child.communicate()
+    children = [pair for group in started.groups for pair in group.items()]
+    with ThreadPoolExecutor(len(children)) as pool:
+        started.returned = dict(pool.map(lambda pair: (pair[0], result_of(pair[1])), children))
     return {
         name: {
             contender: (median(a / b for a, b in zip(times, by[STOCK], strict=True)), median(times) * 1e6)

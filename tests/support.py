@@ -122,9 +122,9 @@ def wait_until(condition, timeout=LONG):
         time.sleep(0.001)
 
 
-def result_once_gone(task):
+def result_once_gone(task, timeout=LONG):
     """C++ thread-locals are destroyed after `join` has returned."""
-    result = task.result()
+    result = task.result(timeout)
     wait_until(lambda: not Path(f"/proc/self/task/{task.thread.native_id}").exists())
     return result
 

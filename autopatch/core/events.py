@@ -58,7 +58,7 @@ class Variants:
         self.labels: list[str] = []
         self.owners: set[tuple[str, int]] = set()  # modules, by class too, since a freed one's id is used again
         self.guards: dict[str, tuple[str, int]] = {}  # by the text without its numbers: the latest text, and a count
-        self.threads: set[int] = set()  # that have compiled it
+        self.threads: set[int | None] = set()  # that have compiled it
         self.across_threads: set[str] = set()  # kinds of guard that failed on another thread than the earlier compiles'
         self.breaks: dict[str, str] = {}  # each graph break's reason, by its file and line
         self.of_limit = 0, 0  # how many variants count against its recompile limit, and that limit

@@ -124,7 +124,7 @@ def check(chosen: options.Options) -> None:
 
 
 def _launcher() -> _Launcher:
-    """The innermost. One program may set the variables of two, as `srun --mpi=pmix` does: then the fuller set counts."""
+    """The innermost. If one program sets the variables of two, as `srun --mpi=pmix` does, the fuller set counts."""
     present = [launcher for launcher in _LAUNCHERS if _number(launcher.rank) is not None]
     same = [launcher for launcher in present if _agrees(launcher, present[0])]
     found = max(same, key=lambda launcher: sum(name in os.environ for name in launcher), default=_Launcher())

@@ -107,7 +107,7 @@ def _stalls_first(event: dict[str, Any]) -> tuple[bool, float]:
 
 def _with_waiters(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A compile and the threads that waited to run it are one stall."""
-    merged = []
+    merged: list[dict[str, Any]] = []
     latest: dict[str, dict[str, Any]] = {}  # compile, by function
     for event in sorted(events, key=lambda event: event["start"]):
         if event["outcome"] == "shared" and event["name"] in latest:

@@ -1,8 +1,9 @@
 """mode="reduce-overhead" from many threads, on a real GPU."""
 
+import copy
 import gc
 import json
-import logging.handlers
+import queue
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,9 @@ import pytest
 import sample_kernels
 import torch
 import triton
-from support import LONGEST_PROCESS, Pause, Task, on_thread, together
+from support import LONGEST_PROCESS, Pause, Task, call, on_thread, result_once_gone, together
 from torch._inductor import cudagraph_trees
+from torch_support import TORCH
 
 pytestmark = pytest.mark.gpu(TORCHINDUCTOR_COMPILE_THREADS=1)
 
@@ -89,12 +91,108 @@ def test_one_thread_gets_no_copy():
     assert (function(full(4)).data_ptr(), kept.data_ptr()) == (addresses[-1],) * 2
 
 
-def test_a_thousand_threads_add_no_memory_and_no_recording():
+def test_threads_that_come_and_go_add_no_memory_and_no_recording():
     function, recordings, sizes = graphed(lambda x: x @ x), count_recordings(), []
-    for value in range(1000):
-        assert on_thread(function, full(value % 8, 256, 256))[0, 0] == 256 * (value % 8) ** 2
+    for value in range(300):
+        assert (
+            result_once_gone(Task(function, full(value % 8, 256, 256)), LONGEST_PROCESS)[0, 0] == 256 * (value % 8) ** 2
+        )
         sizes.append((torch.cuda.memory_reserved(), len(recordings)))
     assert sizes[10] == sizes[-1]
+
+
+def test_a_new_thread_records_a_convolution_that_an_ended_one_warmed_up():
+    torch.backends.cudnn.benchmark = True
+    net, x = torch.nn.Conv2d(4, 8, 3).cuda().requires_grad_(False), full(1, 2, 4, 16, 16)
+    function, recordings = graphed(net), count_recordings()
+    for _ in range(4):
+        torch.testing.assert_close(result_once_gone(Task(function, x), LONGEST_PROCESS), net(x), atol=1e-2, rtol=1e-2)
+    assert len(recordings) == 1
+
+
+@pytest.mark.parametrize("hand_over", ["a queue", "a future"])
+def test_a_slow_reader_on_another_stream_gets_its_own_answer(hand_over):
+    def make(value):
+        output = function(full(value, 2**20))
+        (made := torch.cuda.Event()).record()
+        return output, made
+
+    def serve():
+        for value in range(count):
+            answers.put(make(value))
+            is_reading.acquire()
+
+    def load():
+        while len(copies) < count:
+            other(full(0, 512, 512)).sum().item()
+
+    function, other, count, copies = graphed(lambda x: x + 1), graphed(lambda x: x @ x), 60, []
+    answers, is_reading, pool, side = queue.Queue(), threading.Semaphore(0), ThreadPoolExecutor(1), torch.cuda.Stream()
+    function(full(0, 2**20)), other(full(0, 512, 512))
+    workers = [Task(load), *([Task(serve)] if hand_over == "a queue" else [])]
+    for value in range(count):
+        output, made = (
+            answers.get(timeout=LONGEST_PROCESS) if hand_over == "a queue" else pool.submit(make, value).result()
+        )
+        with torch.cuda.stream(side):
+            made.wait()
+            torch.cuda._sleep(20_000_000)  # so this read has the address long before it runs
+            copies.append((output, output.clone()))
+        is_reading.release()
+    [worker.result() for worker in workers], torch.cuda.synchronize()
+    assert [copy.unique().tolist() for _, copy in copies] == [[value + 1] for value in range(count)]
+
+
+@pytest.mark.harmless
+@pytest.mark.skipif(TORCH < (2, 13), reason="older releases cannot move an output, so workers get copies")
+def test_one_worker_gets_no_copy_and_skips_no_graph():
+    def updates_in_place(x):
+        hidden = x.sin()
+        torch._dynamo.graph_break()
+        return hidden.add_(1)
+
+    function, pool = graphed(updates_in_place), ThreadPoolExecutor(1)
+    addresses = [pool.submit(lambda: function(full(0)).data_ptr()).result() for _ in range(6)]
+    assert len(set(addresses[2:])) == 1
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
+
+
+@pytest.mark.harmless
+def test_a_cache_bundle_from_stock_hits(tmp_path):
+    call(save_or_load_a_bundle, {"path": tmp_path / "bundle"}, AUTOPATCH=0, TORCHINDUCTOR_CACHE_DIR=tmp_path / "a")
+    child = call(save_or_load_a_bundle, {"path": tmp_path / "bundle"}, TORCHINDUCTOR_CACHE_DIR=tmp_path / "b")
+    assert child.stdout.split()[-2:] == ["1", "0"]
+
+
+def save_or_load_a_bundle(path):
+    if path.exists():
+        torch.compiler.load_cache_artifacts(path.read_bytes())
+    graphed(lambda x: x.cos() + 1)(full(0))
+    if not path.exists():
+        path.write_bytes(torch.compiler.save_cache_artifacts()[0])
+    counters = torch._dynamo.utils.counters["inductor"]
+    print(counters["fxgraph_cache_hit"], counters["fxgraph_cache_miss"])
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
+def test_generate_from_several_threads():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def generate(model, token, **options):
+        return model.generate(torch.full((1, 4), token, device="cuda"), max_new_tokens=12, do_sample=False, **options)
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=100, eos_token_id=None, pad_token_id=0)).cuda().eval()
+    expected = [generate(model, token).tolist() for token in range(1, 4)]
+    copies, recordings = [copy.deepcopy(model) for _ in range(3)], count_recordings()
+    answers = together(
+        3,
+        lambda index: [generate(copies[index], index + 1, cache_implementation="static").tolist() for _ in range(3)],
+        LONGEST_PROCESS,
+    )
+    assert answers == [[tokens] * 3 for tokens in expected]
+    assert recordings
 
 
 def test_threads_with_a_model_each_keep_off_each_others_steps():
@@ -120,21 +218,17 @@ def train(function, value, steps=6):
 
 def test_training_keeps_its_graphs_on_one_thread_and_after_a_hand_over():
     function, recordings = graphed(lambda x: 2 * x.sin()), count_recordings()
-    logging.getLogger("autopatch").addHandler(said := logging.handlers.BufferingHandler(99))
     train(function, 0)
     assert len(recordings) == 2
-    Task(train, function, 1).result(LONGEST_PROCESS)
-    assert (len(recordings), said.buffer) == (4, [])
+    for value in (1, 2):
+        result_once_gone(Task(train, function, value), LONGEST_PROCESS)
+        assert len(recordings) == 4
 
 
-def test_threads_that_train_one_graph_at_once_get_right_gradients_and_one_warning():
+def test_threads_that_train_one_graph_at_once_get_right_gradients():
     function, recordings = graphed(lambda x: 2 * x.sin()), count_recordings()
-    logging.getLogger("autopatch").addHandler(said := logging.handlers.BufferingHandler(99))
     together(6, lambda index: train(function, 10 * index, 100), LONGEST_PROCESS)
-    assert (["without CUDA graphs" in record.getMessage() for record in said.buffer], len(recordings) < 10) == (
-        [True],
-        True,
-    )
+    assert len(recordings) == 12
 
 
 @torch.library.custom_op("tests::pausing", mutates_args=())
@@ -146,21 +240,30 @@ pausing.register_fake(torch.empty_like)
 IN_CAPTURE = Pause()
 
 
-@pytest.mark.parametrize("whose", ["user", "inductor"])
-def test_a_tuning_waits_for_another_threads_capture(whose):
+@pytest.mark.parametrize("intruder", ["a tuning", "a synchronize"])
+@pytest.mark.parametrize(
+    "whose", ["torch.cuda.graph", "inductor", *["torch.accelerator.Graph"] * hasattr(torch.accelerator, "Graph")]
+)
+def test_another_threads_capture_is_waited_for(whose, intruder):
     def users():
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-            result = pausing(x)
+        if whose == "torch.cuda.graph":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                result = pausing(x)
+        else:
+            with torch.Stream(), (graph := torch.accelerator.Graph(capture_error_mode="thread_local")):
+                result = pausing(x)
         graph.replay()
         return result.item()
 
     x, out, function = full(2, 1), full(0, 1), graphed(lambda x: pausing(x))
     kernel = triton.autotune([triton.Config({"B": b}) for b in (16, 32)], ["n"])(sample_kernels.write_block_size)
     kernel[(1,)](out, 3), function(x), pausing(x)
-    capturing = Task(users if whose == "user" else lambda: [function(x).item() for _ in range(3)][-1])
+    capturing = Task(users if whose != "inductor" else lambda: [function(x).item() for _ in range(3)][-1])
     with IN_CAPTURE:
-        tuning = Task(kernel[(1,)], out, 2).until_blocked()
-    assert (capturing.result(), tuning.exception(LONGEST_PROCESS)) == (3, None)
+        waiting = Task(kernel[(1,)], out, 2) if intruder == "a tuning" else Task(torch.cuda.synchronize)
+        waiting.until_blocked()
+    assert capturing.result() == 3
+    assert waiting.exception(LONGEST_PROCESS) is None
 
 
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")

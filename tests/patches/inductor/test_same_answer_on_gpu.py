@@ -1,13 +1,14 @@
 """Six processes, one result, under torch.compile. Every timing is replaced by a random number. It wants 16 cores."""
 
 import json
+import re
 import shutil
 
 import pytest
 import sample_kernels
 import torch
 import triton
-from support import call, output_of, start
+from support import call, output_of, release, start
 from training_steps import print_digests
 
 DISTURBED = {"TORCHINDUCTOR_DISTORT_BENCHMARKING_RESULT": "random", "TORCHINDUCTOR_COMPILE_THREADS": 2}
@@ -77,3 +78,31 @@ def test_a_users_kernel_in_a_graph_follows_each_mode(tmp_path):
     assert int(run(AUTOPATCH_UNPINNED="first").stdout) == 16
     assert "no pin for write_block_size" in run(AUTOPATCH_UNPINNED="error").stderr
     assert run().stdout.strip() == recorded
+
+
+def combo_kernels_configs():
+    def function(a, b, c):
+        return a.sum(0), b.square().sum(0), c.sin()
+
+    options = {"combo_kernels": True, "combo_kernel_per_subkernel_blocks": True, "max_autotune_pointwise": True}
+    options |= {"combo_kernel_compile_time_autotune": True}
+    torch.manual_seed(0)
+    inputs = [torch.randn(size, 2048, device="cuda") for size in (300, 400, 500)]
+    results, (code, *_) = torch._inductor.utils.run_and_get_code(torch.compile(function, options=options), *inputs)
+    counters = torch._dynamo.utils.counters["inductor"]
+    assert counters["combo_subkernel_autotune"] + counters["combo_subkernel_autotune_cached"], counters
+    print(sorted(re.findall(r"\w*BLOCK_\d\W[^,\n]*", code)), [result.double().sum().item() for result in results])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(release("torch") < (2, 14), reason="combo kernels are tuned while compiling from torch 2.14")
+def test_a_combo_kernel_is_replayed_as_it_was_recorded(tmp_path):
+    def begin_with(name, **variables):
+        return start(combo_kernels_configs, TORCHINDUCTOR_CACHE_DIR=tmp_path / name, **DISTURBED, **variables)
+
+    stock = begin_with("stock's", AUTOPATCH=0)
+    recorded = output_of(begin_with("recorder", AUTOPATCH_RECORD=tmp_path / "pins"))
+    output_of(stock)
+    replay = {"AUTOPATCH_PINS": tmp_path / "pins", "AUTOPATCH_UNPINNED": "error"}
+    replays = [begin_with(cache, **replay) for cache in ("empty", "also empty", "stock's")]
+    assert list(map(output_of, replays)) == [recorded] * 3

@@ -1,13 +1,15 @@
 """What only a GPU can show. The allocator test needs compute capability 9.0."""
 
+import gc
 import hashlib
+import logging.handlers
 from importlib.util import find_spec
 
 import pytest
 import sample_kernels
 import torch
 import triton
-from support import LONGEST_PROCESS, on_thread, our_calls, output_of, start, together
+from support import LONGEST_PROCESS, on_thread, our_calls, output_of, release, start, together
 
 import autopatch
 
@@ -50,6 +52,44 @@ def test_a_new_key_in_the_callers_capture_names_the_kernel_and_spoils_nothing():
         kernel[(1,)](out, 2)
     out.zero_(), graph.replay()
     assert out.item() in (16, 32)
+
+
+@pytest.mark.parametrize("free_megabytes", [150, 30])
+def test_a_new_key_is_tuned_with_little_memory_free(free_megabytes):
+    kernel, x = autotuned(sample_kernels.bump, (128, 256), restore_value=["x"]), torch.zeros(2048, device="cuda")
+    kernel[lambda meta: (1024 // meta["B"],)](x, 1024, STEP=0)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + free_megabytes * 2**20
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
+    logging.getLogger("autopatch").addHandler(said := logging.handlers.BufferingHandler(9))
+    kernel[lambda meta: (2048 // meta["B"],)](x, 2048, STEP=1)
+    assert x.unique().tolist() == [1]
+    wanted = 2 * torch.cuda.get_device_properties(0).L2_cache_size
+    assert len(said.buffer) == (wanted > free_megabytes * 2**20)
+
+
+@pytest.mark.harmless
+@pytest.mark.gpu(AUTOPATCH_UNPINNED="first")
+@pytest.mark.skipif(release("torch") < (2, 13), reason="inductor itself leaves its losers to the collector")
+def test_the_losers_of_a_choice_are_not_unloaded_inside_a_later_capture():
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    def run_with_the_collector_off(*args, **kwargs):
+        CachingAutotuner.run = run
+        gc.collect(), gc.disable()
+        return run(*args, **kwargs)
+
+    run, CachingAutotuner.run = CachingAutotuner.run, run_with_the_collector_off
+    function, x = (
+        torch.compile(lambda x: x.sum(0), options={"max_autotune_pointwise": True}),
+        torch.ones(128, 2**16).cuda(),
+    )
+    function(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        gc.collect()
+        total = function(x)
+    graph.replay()
+    assert total[0] == 128
 
 
 def run_a_graph():
