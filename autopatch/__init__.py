@@ -14,7 +14,7 @@ from autopatch.core.about import __version__ as __version__
 from autopatch.core.errors import AutopatchError
 
 if TYPE_CHECKING:
-    from autopatch.core.events import Event
+    from autopatch.core.event_types import Event
     from autopatch.lifecycle.registry import PatchStatus
     from autopatch.patches.config.explain import Explanation
     from autopatch.reports.process import Report

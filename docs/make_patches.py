@@ -7,6 +7,7 @@ that this release does not need. To renew those, run it on an older release with
 import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +17,7 @@ import autopatch
 from autopatch.core import edits
 from autopatch.lifecycle import registry
 from autopatch.lifecycle.catalog import PATCHES
+from autopatch.patches.dynamo import spare_entries
 
 PAGE = Path(__file__).with_name("patches.md")
 
@@ -33,6 +35,19 @@ def own_names(patch_edits):
     return {f"`{name_of(*change)}`" for change in theirs if "autopatch" not in change[1]}
 
 
+def use_what_is_wrapped_late():
+    """Some groundwork is laid only when a program first needs it."""
+    import torch
+
+    def open_a_block():
+        with torch.compiler.set_stance("fail_on_recompile"):
+            pass
+
+    ThreadPoolExecutor(1).submit(open_a_block).result()
+    for name in ("compile-once", "fx-turns"):
+        spare_entries.prepare(registry.changes()[name])
+
+
 def observe():
     """What each patch changes, and each piece of groundwork, once every module and mode is there."""
     for module in ("torch._dynamo", *(step.modules[0] for patch in PATCHES for step in patch.steps)):
@@ -43,6 +58,7 @@ def observe():
         autopatch.uninstall()
         os.environ.update(AUTOPATCH_RANKS=mode, AUTOPATCH_RANK="0", AUTOPATCH_ENABLE="keep-random-streams")
         autopatch.install()
+        use_what_is_wrapped_late()
         applied = {patch.name for patch in autopatch.status() if patch.state == "applied"}
         groundwork = {shared: key[0].__name__.replace("_", " ") for key, (shared, _) in edits._groundwork.items()}
         for patch_edits, name in [

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
+from importlib import import_module
 from typing import Any
 
 import wrapt
@@ -43,6 +44,21 @@ def expect_function(owner: Any, path: str, *leading_parameters: str) -> Any:
 
 def _name_of(owner: Any) -> str:
     return str(getattr(owner, "__name__", type(owner).__name__))
+
+
+@cache
+def load(module: str) -> Any:
+    """Import a file under `autopatch.patches`. Code that many programs never need loads at its first use."""
+    return import_module(f"autopatch.patches.{module}")
+
+
+def later(module: str, function: str) -> Wrapper:
+    """The wrapper of that name in a file under `autopatch.patches`, which loads when the wrapper is first called."""
+
+    def wrapper(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        return getattr(load(module), function)(wrapped, instance, args, kwargs)
+
+    return wrapper
 
 
 class Edits:

@@ -10,11 +10,14 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 from . import log, options
 from .locks import Lock, after_fork
 from .scopes import Scope
+
+if TYPE_CHECKING:
+    from .event_types import Event, LimitHit
 
 MOST_ENTRIES = 1000
 _MOST_SLOWEST = 100
@@ -23,32 +26,6 @@ OTHERS = "(others)"
 RUNNING = "the compile or tuning that is under way"  # a scope value
 
 Scalar = bool | int | float | str | None
-
-
-class LimitHit(TypedDict):
-    function: str
-    thread: str
-    limit: str
-    value: int
-    source: str
-    last_failed_guard: str
-
-
-class Event(TypedDict):
-    """One compile or tuning. docs/reports.md has the fields."""
-
-    kind: str
-    name: str
-    label: str
-    start: float
-    seconds: float
-    waited: float
-    thread: str
-    thread_id: int
-    cause: str
-    outcome: str
-    reason: str
-    after_ready: bool
 
 
 class Variants:
@@ -122,20 +99,20 @@ def begin(scope: Scope, kind: str, name: str, cause: str, label: str = "") -> No
 
 def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **details: Any) -> None:
     """It has just ended. The details are `label`, `reason`, `waited` and `graph_breaks`."""
-    event = Event(
-        kind=kind,
-        name=name,
-        label=details.get("label", ""),
-        start=round(time.time() - seconds, 6),
-        seconds=round(seconds, 6),
-        waited=round(details.get("waited", 0.0), 6),
-        thread=thread_name(),
-        thread_id=threading.get_native_id(),
-        cause=cause,
-        outcome=outcome,
-        reason=gist(details.get("reason", "")),
-        after_ready=ready_at is not None,
-    )
+    event: Event = {
+        "kind": kind,
+        "name": name,
+        "label": details.get("label", ""),
+        "start": round(time.time() - seconds, 6),
+        "seconds": round(seconds, 6),
+        "waited": round(details.get("waited", 0.0), 6),
+        "thread": thread_name(),
+        "thread_id": threading.get_native_id(),
+        "cause": cause,
+        "outcome": outcome,
+        "reason": gist(details.get("reason", "")),
+        "after_ready": ready_at is not None,
+    }
     _keep(event)
     if outcome in ("failed", "skipped", "rejected"):
         note_not_compiled(name, event["label"], outcome, event["reason"])

@@ -1,4 +1,4 @@
-"""All that we know of upstream by release number. A new release changes this file alone, unless a hazard changed."""
+"""Which releases of torch and Triton we have tested, and which of them have each fault."""
 
 from __future__ import annotations
 
@@ -54,30 +54,6 @@ STASH_DROPS_A_REFERENCE = Span("torch", last="2.11")
 ALLOCATOR_PER_CONTEXT = Span("triton", "3.5")
 TIMES_A_LONE_CONFIG = Span("triton", last="3.7")
 
-# The keys of PYTORCH_ALLOC_CONF that each release added.
-ALLOCATOR_KEYS = {
-    "2.8": (
-        "backend expandable_segments garbage_collection_threshold max_non_split_rounding_mb max_split_size_mb "
-        "pinned_num_register_threads pinned_use_background_threads pinned_use_cuda_host_register "
-        "pinned_use_hip_host_register release_lock_on_cudamalloc release_lock_on_hipmalloc roundup_power2_divisions"
-    ),
-    "2.9": "graph_capture_record_stream_reuse",
-    "2.10": "per_process_memory_fraction pinned_reserve_segment_size_mb",
-    "2.11": "large_segment_size_mb",
-    "2.12": "pinned_free_catch_all throw_on_cudamalloc_oom",
-    "2.13": "pinned_max_cached_size_mb pinned_max_round_threshold_mb",
-    "2.15": "expandable_segments_reserve expandable_segments_reserve_by_class",
-}
-
 
 def is_too_old(library: str) -> bool:
     return library in TESTED and () < release(loaded(library)) < release(TESTED[library].first)
-
-
-def allocator_keys(torch_version: str) -> set[str] | None:
-    """None for a release that we have not read."""
-    asked = release(torch_version)
-    _, first, last = TESTED["torch"]
-    if not release(first) <= asked <= release(last) or re.search(r"dev|a\d", torch_version):
-        return None
-    return {key for since, keys in ALLOCATOR_KEYS.items() if release(since) <= asked for key in keys.split()}

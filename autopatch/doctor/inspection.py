@@ -73,7 +73,7 @@ def _load(findings: dict[str, Any]) -> None:
 
 
 def _allocator_errors(torch: Any) -> list[str]:
-    keys = versions.allocator_keys(torch.__version__) or _keys_in_this_build(Path(torch.__file__).parent)
+    keys = allocator_conf.allocator_keys(torch.__version__) or _keys_in_this_build(Path(torch.__file__).parent)
     errors = allocator_conf.findings(os.environ, keys)
     # This also applies the settings, which is why only this throw-away process calls it.
     apply_settings = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
@@ -88,7 +88,7 @@ def _allocator_errors(torch: Any) -> list[str]:
 
 def _keys_in_this_build(folder: Path) -> set[str]:
     """For a release that we do not know. Its headers list the device's keys, and its c10 library the common ones."""
-    keys = versions.allocator_keys(versions.TESTED["torch"].first) or set()
+    keys = allocator_conf.allocator_keys(versions.TESTED["torch"].first) or set()
     for header in folder.glob("include/c10/*/*AllocatorConfig.h"):
         keys.update(re.findall(r'"([a-z][a-z0-9_]+)"', header.read_text(encoding="utf-8")))
     for library in folder.glob("lib/*c10.*"):

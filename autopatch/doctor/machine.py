@@ -57,4 +57,7 @@ def _cache_folder(library: str, folder: str, variable: str) -> Iterator[str]:
     try:
         os.rmdir(tempfile.mkdtemp(dir=nearest))
     except OSError as error:
-        yield f"{library} cannot write to its cache folder {folder} ({error.strerror}), so its compiles fail. {remedy}"
+        yield (
+            f"{library} cannot write to its cache folder {folder} ({error.strerror}), so each process compiles "
+            f"everything again. {remedy}"
+        )

@@ -7,12 +7,36 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from autopatch.core.log import did_you_mean
-from autopatch.core.versions import allocator_keys
+from autopatch.core.versions import TESTED, release
 
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first that is set wins
 
 _BOOLEAN_KEY = re.compile(r"expandable_segments|(pinned_use|pinned_free|release_lock|throw_on|graph_capture)_\w+")
 _OTHER_VENDORS = re.compile(r"PYTORCH_(NPU|MLU|XPU|HPU|MUSA|MTIA|MPS)_ALLOC_CONF")
+
+# The keys of PYTORCH_ALLOC_CONF that each release added.
+ALLOCATOR_KEYS = {
+    "2.8": (
+        "backend expandable_segments garbage_collection_threshold max_non_split_rounding_mb max_split_size_mb "
+        "pinned_num_register_threads pinned_use_background_threads pinned_use_cuda_host_register "
+        "pinned_use_hip_host_register release_lock_on_cudamalloc release_lock_on_hipmalloc roundup_power2_divisions"
+    ),
+    "2.9": "graph_capture_record_stream_reuse",
+    "2.10": "per_process_memory_fraction pinned_reserve_segment_size_mb",
+    "2.11": "large_segment_size_mb",
+    "2.12": "pinned_free_catch_all throw_on_cudamalloc_oom",
+    "2.13": "pinned_max_cached_size_mb pinned_max_round_threshold_mb",
+    "2.15": "expandable_segments_reserve expandable_segments_reserve_by_class",
+}
+
+
+def allocator_keys(torch_version: str) -> set[str] | None:
+    """None for a release that we have not read."""
+    asked = release(torch_version)
+    _, first, last = TESTED["torch"]
+    if not release(first) <= asked <= release(last) or re.search(r"dev|a\d", torch_version):
+        return None
+    return {key for since, keys in ALLOCATOR_KEYS.items() if release(since) <= asked for key in keys.split()}
 
 
 def at_import(environ: Mapping[str, str] = os.environ) -> list[str]:

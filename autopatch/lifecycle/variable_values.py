@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from autopatch.core.options import BOOLEANS, STDERR, ConfigItem, setting_name, split_setting, tidy
+from autopatch.core.options import BOOLEANS, STDERR, ConfigItem, tidy
+from autopatch.core.setting_names import setting_name, split_setting
 
 
 def parse_value(field: str, text: str) -> Any:

@@ -11,9 +11,10 @@ from typing import Any, TypedDict
 
 from autopatch.core import events, log, options, ranks, versions
 from autopatch.core.about import __version__
-from autopatch.core.events import Event, LimitHit, Scalar
-from autopatch.patches.config.assignments import private_assignments
+from autopatch.core.event_types import Event, LimitHit
+from autopatch.core.events import Scalar
 from autopatch.patches.config.explain import changed_settings
+from autopatch.patches.config.notes import private_assignments
 from autopatch.pins import in_force
 
 

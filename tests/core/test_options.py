@@ -42,7 +42,6 @@ def test_values_as_people_type_them(variable, text, value):
         ("AUTOPATCH", "maybe", "yes/no"),
         ("AUTOPATCH_SHARE", "some", "main, all"),
         ("AUTOPATCH_WORLD_SIZE", "0", "1 or more"),
-        ("AUTOPATCH_DISABLE", "compile-onc", "Did you mean compile-once?"),
         ("AUTOPATCH_CONFIG", "os.environ=1", "MODULE one of dynamo"),
         ("AUTOPATCH_CONFIG", "dynamo.verbose", "MODULE.KEY=VALUE"),
     ],
@@ -59,4 +58,4 @@ def first_column(page):
 
 
 def test_the_reference_lists_every_variable():
-    assert [name for name in first_column("docs/variables.md") if name.isupper()] == list(options.VARIABLES)
+    assert [name for name in first_column("docs/reference.md") if name.isupper()] == list(options.VARIABLES)

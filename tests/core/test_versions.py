@@ -17,6 +17,7 @@ from torch._dynamo import config
 from torch_support import TORCH, Backend, new_function, tuned
 
 from autopatch.core import versions
+from autopatch.lifecycle import allocator_conf
 
 pytestmark = pytest.mark.harmless
 SPANS = {name: span for name, span in vars(versions).items() if isinstance(span, versions.Span)}
@@ -142,10 +143,10 @@ def test_a_span_holds_exactly_where_the_release_behaves_so(name, found):
 
 
 def test_the_allocator_keys_are_those_of_the_installed_release():
-    known = versions.allocator_keys(torch.__version__)
+    known = allocator_conf.allocator_keys(torch.__version__)
     if known is None or not torch.backends.cuda.is_built():
         pytest.skip("needs a tested CUDA build")
     libraries = b"".join(path.read_bytes() for path in (Path(torch.__file__).parent / "lib").glob("libc10*.so"))
     words = {word.decode() for word in re.findall(rb"\w+", libraries)}
-    every_key = {key for keys in versions.ALLOCATOR_KEYS.values() for key in keys.split()}
+    every_key = {key for keys in allocator_conf.ALLOCATOR_KEYS.values() for key in keys.split()}
     assert {key for key in every_key if key in words} == known

@@ -10,7 +10,8 @@ from contextlib import suppress
 import pytest
 from support import ROOT, environment, run
 
-from autopatch.doctor import machine
+from autopatch import cli
+from autopatch.doctor import examine, machine
 from autopatch.doctor.probes import PROBES
 
 DOCTOR = sys.executable, "-m", "autopatch", "doctor"
@@ -102,3 +103,16 @@ def test_a_user_with_no_home_and_no_passwd_entry():
     del os.environ["TRITON_CACHE_DIR"], os.environ["HOME"]
     os.getuid = lambda: 54321
     assert ["no home folder" in warning for warning in machine.findings()] == [True]
+
+
+@pytest.mark.harmless
+def test_the_findings_about_the_installation_come_before_the_probes_begin(monkeypatch, capsys):
+    def interrupt(findings):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(examine, "with_probes", interrupt)
+    monkeypatch.setattr(
+        examine, "_inspect", lambda _: {"versions": {}, "patches": [], "errors": ["bad"], "warnings": []}
+    )
+    assert cli.main(["doctor"]) == 130
+    assert "  - bad\n" in capsys.readouterr().out

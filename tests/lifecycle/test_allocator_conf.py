@@ -3,8 +3,8 @@
 import pytest
 from support import python
 
-from autopatch.core.versions import allocator_keys
 from autopatch.lifecycle import allocator_conf
+from autopatch.lifecycle.allocator_conf import allocator_keys
 
 CUDA = "PYTORCH_CUDA_ALLOC_CONF"
 MISTAKES = [

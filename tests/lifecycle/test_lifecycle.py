@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 import triton
-from support import on_thread, python, restart, states
+from support import messages, on_thread, python, restart, states
 from torch._dynamo import config
 from torch_support import everything_patchable, new_function, per_context, tuned
 
@@ -130,7 +130,7 @@ def frames_of_a_compile_and_a_launch():
 def test_a_default_compile_loads_no_optional_feature_and_at_most_5500_lines():
     code = """
         import sys, torch, triton
-        torch.compile(lambda x: x.view(2))(torch.ones(2))
+        torch.compile(lambda x: x + 1)(torch.ones(2))
         ours = {name: module for name, module in sys.modules.items() if "autopatch" in name}
         print({name: len(open(module.__file__).readlines()) for name, module in ours.items()})
     """
@@ -139,3 +139,11 @@ def test_a_default_compile_loads_no_optional_feature_and_at_most_5500_lines():
     optional += ("decide", "in_force", "pin_file", "record", "stores")
     assert [name for name in lines if any(word in name for word in optional)] == []
     assert 1000 < sum(lines.values()) <= 5500, lines
+
+
+@pytest.mark.parametrize("variable", ["AUTOPATCH_DISABLE", "AUTOPATCH_ENABLE"])
+def test_an_unknown_patch_name_is_a_warning_and_the_known_ones_count(variable, caplog):
+    restart(**{variable: "compile-onc,keep-random-streams"})
+    assert ["Did you mean compile-once?" in message for message in messages(caplog)] == [True]
+    assert states()["compile-once"] == "applied"
+    assert states()["keep-random-streams"] == ("applied" if variable == "AUTOPATCH_ENABLE" else "disabled")

@@ -82,3 +82,24 @@ def test_a_name_with_only_an_ipv6_address():
 def test_a_step_that_is_larger_than_the_preserved_job_size():
     restart(AUTOPATCH_RANKS="spmd", SLURM_PROCID=5, SLURM_NTASKS=2, SLURM_STEP_NUM_TASKS=8)
     assert (ranks.rank(), ranks.world_size(), states()["rank-store"]) == (5, 8, "applied")
+
+
+UNDER_SRUN = {"SLURM_PROCID": 0, "SLURM_NTASKS": 1, "SLURM_STEP_NUM_TASKS": 1, "SLURM_STEP_TASKS_PER_NODE": 1}
+EIGHT_TASKS = {"SLURM_NTASKS": 8, "SLURM_STEP_NUM_TASKS": 8, "SLURM_STEP_TASKS_PER_NODE": "4(x2)"}
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize(
+    ("variables", "rank", "world_size", "on_host"),
+    [
+        (UNDER_SRUN | {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_SIZE": 8}, 5, 8, 8),
+        (UNDER_SRUN | {"RANK": 0, "WORLD_SIZE": 8, "LOCAL_SIZE": 8}, 0, 8, 8),
+        (UNDER_SRUN | {"RANK": 0, "WORLD_SIZE": 4}, 0, 4, 4),
+        (EIGHT_TASKS | {"PMIX_RANK": 6, "SLURM_PROCID": 6}, 6, 8, 4),
+        ({"SLURM_PROCID": 0, "SLURM_NTASKS": 8, "SLURM_TASKS_PER_NODE": 8}, 0, 1, 1),
+    ],
+    ids=["srun -n1 deepspeed", "its rank 0", "a launcher with no count for the host", "srun --mpi=pmix", "sbatch"],
+)
+def test_all_three_numbers_come_from_one_launcher(variables, rank, world_size, on_host):
+    restart(**variables)
+    assert (ranks.rank(), ranks.world_size(), ranks.on_host()) == (rank, world_size, on_host)

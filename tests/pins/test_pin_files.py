@@ -1,5 +1,6 @@
 """The pin file format, recording, and `autopatch pins check`. No torch needed."""
 
+import errno
 import os
 import signal
 import sys
@@ -102,6 +103,9 @@ def test_a_pasted_device_name_reads_as_a_typed_one():
         (ONE + '[[pin]]\nkernel = "a.b"\nconfig = { B = 2 }', "pin 2 (a.b) cover the same launches"),
         (ONE.encode("utf-16"), "save it as UTF-8"),
         pytest.param(ONE + "#" * 2**24, "larger than 16 MB", id="large"),
+        pytest.param("version = 1\n" + "b . " * 50_000 + "b = 1", "more than 8 parts", id="a long key"),
+        pytest.param(ONE + "key." + '"a=b".' * 2000 + "a = 1", "more than 8 parts", id="a long quoted key"),
+        pytest.param(ONE + "[" + "x." * 2000 + "x]", "more than 8 parts", id="a long header"),
     ],
 )
 def test_an_error_names_the_file_and_the_pin(tmp_path, content, complaint):
@@ -232,3 +236,36 @@ def test_a_kill_in_the_middle_of_a_write_loses_no_pin(tmp_path, moment):
         fork(die_writing)()
     record.add(path, numbered(3))
     assert load(path) == [numbered(1), numbered(3)]
+
+
+def test_dots_in_names_numbers_and_comments_are_no_long_key(tmp_path):
+    name = ".".join("abcdefghijklmnop")
+    (path := tmp_path / "pins.toml").write_text(ONE.replace("a.b", name) + f"key = {{ s = {[0.5] * 20} }}  # {name}")
+    assert [pin.kernel for pin in file.load(str(path))] == [name]
+
+
+def test_pins_with_distinct_key_names_are_not_compared_with_each_other():
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(None)
+            return str.__eq__(self, other)
+
+    comparisons = []
+    table = PinTable(Pin("a.b", (("B", 1),), ((Name(f"n{index}"), 1),)) for index in range(500))
+    assert len(table.pins) == 500
+    assert len(comparisons) < 500
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+def test_a_failed_write_leaves_the_old_file_and_no_draft(step, tmp_path):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "full")
+
+    record.add(path := str(tmp_path / "pins.toml"), numbered(1))
+    setattr(os, step, full)
+    with pytest.raises(OSError, match="full"):
+        record.add(path, numbered(2))
+    assert len(file.load(path)) == 1
+    assert list(tmp_path.glob("*.tmp")) == []

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import triton
+import triton.language as tl
 from support import fork, on_thread, restart
 from torch import nn
 from torch._dynamo import config
-from torch_support import Backend, per_context, tuned
+from torch_support import TRITON, Backend, fake_gpu, per_context, tuned
 
 import autopatch
 from autopatch.reports import job, job_table
@@ -152,3 +153,61 @@ def test_no_variable_is_advised_that_is_set_like_that_already(late, tmp_path, mo
 
     _, summary, text = answer_for(run)
     assert (len(summary["limit_hits"]), summary["variables"], "too late" in text) == (1, {}, late)
+
+
+def test_one_thread_that_trains_and_validates_gets_no_advice_about_requests():
+    def fit():
+        model = torch.compile(nn.Linear(4, 4), backend="eager")
+        for is_training in (True, False, True):
+            with torch.set_grad_enabled(is_training):
+                rows(2)(model)
+
+    _, summary, text = answer_for(fit)
+    assert "grad_mode" in text
+    assert summary["advice"] == []
+
+
+def test_a_warm_up_that_did_its_job_gets_no_advice():
+    def serve():
+        model, kernel = torch.compile(nn.Linear(4, 4), backend="eager", dynamic=False), tuned()
+        for _ in ("warm-up", "requests"):
+            rows(1, 2, 3)(model), [kernel.run(None, n) for n in range(5)]
+            autopatch.mark_ready()
+
+    _, summary, text = answer_for(serve)
+    assert "Longest steps of the warm-up" in text
+    assert "Longest stalls" not in text
+    assert (summary["advice"], summary["variables"]) == ([], {})
+
+
+def fill(out, n, B: tl.constexpr):
+    tl.store(out + tl.arange(0, 16), B, mask=tl.arange(0, 16) < n)
+
+
+def fill_with_a_number(out, n, B):
+    tl.store(out + tl.arange(0, 16), B, mask=tl.arange(0, 16) < n)
+
+
+OUT = torch.zeros(32)
+BLOCKS = [(OUT, 3, block) for block in (17, 18, 19, 32)]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRITON < (3, 5), reason="Triton 3.4 has no method that only a miss calls")
+@pytest.mark.parametrize(
+    ("words", "launches", "better", "options"),
+    [
+        ('do_not_specialize=["n"]', [(OUT, n, 4) for n in (3, 1, 16)], fill, {"do_not_specialize": ["n"]}),
+        ('alignment=["out"]', [(OUT, 3, 4), (OUT[1:], 3, 4)], fill, {"do_not_specialize_on_alignment": ["out"]}),
+        ("Make B an ordinary argument", BLOCKS, fill_with_a_number, {"do_not_specialize": ["B"]}),
+    ],
+    ids=["an integer", "an alignment", "a constexpr"],
+)
+def test_a_plain_kernel_compiles_again(words, launches, better, options):
+    def run(function, **options):
+        loads, kernel = fake_gpu(), triton.jit(function, **options)
+        for arguments in launches:
+            kernel[(1,)](*arguments)
+        return loads.count(("load", 77)) - 1
+
+    assert_advice_works(words, lambda: run(fill), lambda: run(better, **options))

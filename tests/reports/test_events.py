@@ -149,12 +149,22 @@ def test_a_wrapper_gets_the_name_that_its_user_knows_and_nothing_is_kept_alive(m
     assert [reference() for reference in references] == [None, None]
 
 
-@pytest.mark.parametrize(("level", "lines"), [("INFO", 2), pytest.param("", 0, marks=pytest.mark.harmless)])
-def test_one_printable_line_for_each_event_and_only_if_asked_for(level, lines, caplog):
+@pytest.mark.parametrize(("level", "lines"), [("INFO", 4), pytest.param("", 0, marks=pytest.mark.harmless)])
+def test_a_printable_line_at_each_start_and_end_and_only_if_asked_for(level, lines, caplog):
     logging.getLogger().setLevel(logging.INFO)
-    restart(AUTOPATCH_LOG=level)
+    restart(AUTOPATCH_LOG=level, RANK=3)
     on_thread(lambda: (torch.compile(new_function(), backend="eager")(X), tuned().run(None, 1)), name="a\n\x1b[2J")
-    assert ["on thread a\\n\\x1b[2J: " in message for message in messages(caplog)] == [True] * lines
+    where = f"in pid {os.getpid()}, rank 3, on thread a\\n\\x1b[2J"
+    assert [where in message for message in messages(caplog)] == [True] * lines
+
+
+def test_the_loggers_level_is_enough_to_get_each_event_as_a_dict(caplog):
+    logging.getLogger("autopatch").setLevel(logging.INFO)
+    with autopatch.watch() as watched:
+        torch.compile(new_function(), backend="eager")(X), tuned().run(None, 1)
+    assert [record.running["kind"] for record in caplog.records if hasattr(record, "running")] == ["compile", "tuning"]
+    assert [record.event for record in caplog.records if hasattr(record, "event")] == watched
+    assert watched == autopatch.report()["events"][-2:]
 
 
 def test_the_lines_are_printed_where_logging_is_not_set_up():

@@ -1,13 +1,15 @@
 """`autopatch report`."""
 
 import json
+import os
+import subprocess
 import sys
 
 import pytest
 import torch
 from inductor_support import Machine
-from support import fork, python, restart, run
-from torch_support import Timer, new_function, tuned
+from support import ROOT, fork, python, restart, run
+from torch_support import Timer, miss_together, new_function, tuned
 
 import autopatch
 from autopatch import cli
@@ -134,3 +136,54 @@ def test_an_absurd_number_or_name_is_a_clear_error(table, field, value, tmp_path
     (tmp_path / "r").write_text(json.dumps(EARLY | {table: [EARLY[table][0] | {field: value}]}))
     assert cli.main(["report", str(tmp_path / "r")]) == 1
     assert f"{field!r} cannot be" in capsys.readouterr().err
+
+
+def text_for(work, folder, capsys):
+    cli.main(["report", *map(str, saved(folder, [fork(lambda: (work(), autopatch.report())[1])()]))])
+    return capsys.readouterr().out
+
+
+def with_a_break(x):
+    x = x + 1
+    print(end="")
+    return x
+
+
+def test_it_shows_each_graph_break_and_how_near_a_function_is_to_its_limit(tmp_path, capsys):
+    function = torch.compile(with_a_break, backend="eager", dynamic=False)
+    text = text_for(lambda: [function(torch.ones(size)) for size in range(2, 9)], tmp_path, capsys)
+    assert "7 of 8" in text
+    assert f"test_job.py:{with_a_break.__code__.co_firstlineno + 2}  " in text
+    assert "6 like this one:" in text
+
+
+def test_a_compile_and_the_threads_that_waited_for_it_are_one_stall(tmp_path, capsys):
+    def work():
+        function = torch.compile(new_function(), backend="eager")
+        [task.result() for task in miss_together([lambda: function(torch.ones(2))] * 4)]
+
+    text = text_for(work, tmp_path, capsys)
+    assert text.count(" s at ") == 1
+    assert "3 more threads waited for it" in text
+
+
+@pytest.mark.harmless
+def test_it_ends_quietly_on_a_closed_pipe(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    line = sys.executable, "-m", "autopatch", "report", *saved(tmp_path, [EARLY])
+    child = subprocess.run(line, stdout=writing, stderr=subprocess.PIPE, timeout=60)
+    assert (child.returncode, child.stderr) == (0, b"")
+
+
+@pytest.mark.harmless
+def test_a_report_that_the_last_0_1_wrote_opens_whole(tmp_path):
+    path = ROOT / "tests/reports/written_by_0_1.json"
+    child = command("--json", "--trace", tmp_path / "trace", "--fail-on", "stall,limit,failure", path)
+    job, report = json.loads(child.stdout), json.loads(path.read_text())
+    assert child.returncode == 3
+    assert child.stderr.count("--fail-on") == 3
+    for table, name in (("functions", "function"), ("kernels", "kernel"), ("not_compiled", "reason")):
+        assert {row[name] for row in job[table]} == {row[name] for row in report[table]}
+    assert len(job["slowest_events"]) == len(report["events"])
+    assert [row["about"] for row in job["advice"]] == ["embed (app.py:6)", "torch_support.block_size"]

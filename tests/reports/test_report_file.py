@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import fork, messages, our_calls, restart, wait_until
-from torch_support import new_function, tuned
+from support import Pause, Task, fork, messages, our_calls, python, restart, wait_until
+from torch_support import Backend, new_function, tuned
 
 from autopatch.reports import writer
 
@@ -33,7 +33,7 @@ def tune_and_end(count=1):
 
 
 def owners(folder):
-    return {file.name: json.loads(file.read_text())["pid"] for file in folder.iterdir()}
+    return {file.name: json.loads(file.read_text())["pid"] for file in folder.glob("*.json")}
 
 
 @pytest.mark.on_stock("the awaited state never came")
@@ -64,13 +64,16 @@ def test_it_is_replaced_once_an_interval_with_no_handler_or_visible_thread(path,
     restart(AUTOPATCH_REPORT=path)
     (kernel := tuned()).run(None, 0)
     wait_until(lambda: resting)
+    first = path.read_text()
     with path.open() as reader:
         for key in range(1, 50):
             kernel.run(None, key)
-        assert (resting, tunings(path), state()) == ([1.0], 1, before)
+        assert resting == [1.0]
+        assert path.read_text() == first
+        assert state() == before
         go_on.release()
         wait_until(lambda: tunings(path) == 50)
-        assert json.load(reader)["kernels"][0]["tuned"] == 1
+        assert reader.read() == first
 
 
 @pytest.mark.harmless
@@ -140,3 +143,40 @@ def test_a_link_stays_a_link_and_a_pipe_gets_one_report(path, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     fork(lambda: (restart(AUTOPATCH_REPORT=pipe), tune_and_end(3)))
     assert tunings(Path(pipe)) == 3
+
+
+@pytest.mark.parametrize("kind", ["compile", "tuning"])
+@pytest.mark.on_stock("the awaited state never came")
+def test_work_is_listed_as_running_while_it_lasts(kind, path):
+    def running():
+        return json.loads(path.read_text())["running"] if path.exists() else []
+
+    restart(AUTOPATCH_REPORT=path)
+    pause, began = Pause(), time.time()
+    function, kernel = torch.compile(new_function(), backend=Backend(pause)), tuned(lambda x, n, B: pause(B))
+    task = Task(lambda: function(torch.ones(2)) if kind == "compile" else kernel.run(None, 1), name="request-7")
+    with pause:
+        wait_until(running)
+        (entry,) = running()
+    task.result()
+    assert (entry["kind"], entry["thread"]) == (kind, "request-7")
+    assert began <= entry["start"] <= time.time()
+    wait_until(lambda: not running())
+
+
+def new_job(path, keys):
+    restart(AUTOPATCH_REPORT=path, _AUTOPATCH_REPORT_SINCE=time.time(), _AUTOPATCH_REPORT_PID=os.getpid())
+    tune_and_end(keys)
+
+
+def test_three_earlier_runs_reports_are_kept_where_a_glob_for_json_does_not_find_them(path):
+    for keys in range(1, 6):
+        fork(new_job, path, keys)()
+    kept = {file.name: tunings(file) for file in path.parent.iterdir()}
+    assert kept == {"report.json": 5, "report.json.1": 4, "report.json.2": 3, "report.json.3": 2}
+
+
+def test_a_process_that_did_nothing_displaces_nothing(path):
+    fork(new_job, path, 2)()
+    python("import torch", AUTOPATCH_REPORT=path)
+    assert {file.name: tunings(file) for file in path.parent.iterdir()} == {"report.json": 2}

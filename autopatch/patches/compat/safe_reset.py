@@ -19,7 +19,7 @@ from typing import Any
 
 from autopatch.core.edits import Args, Edits, Kwargs, expect
 from autopatch.core.scopes import Scope, own_scopes, scope_value
-from autopatch.patches.dynamo import entries, frames
+from autopatch.patches.dynamo import entries, frames, spare_entries
 
 _MAY_FREE = "whether this reset may free the caches"
 
@@ -34,6 +34,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
     dynamo = sys.modules["torch._dynamo"]
     expect(entries.native(), "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
     edits.share(entries.cache_entries, convert_frame)
+    spare_entries.prepare(edits)
     edits.on_undo(_in_use.clear)
     frames.wrap_conversion(edits, _before_compile)
     if hasattr(dynamo.eval_frame, "_next_isolate_recompiles_id"):  # from torch 2.13
@@ -72,7 +73,7 @@ def _empty(code: CodeType) -> None:
         guards = entry.guard_manager
         if entry.code is not None:
             _in_use.extend([entry.code, guards, guards.root, guards.diff_guard_root])
-            entries.invalidate(guards, entries.spare_guards())
+            spare_entries.invalidate(guards, spare_entries.spare_guards())
         entry.guard_manager._autopatch_uncounted = True
     default = native._FrameAction.DEFAULT
     native.set_code_exec_strategy(code, native._FrameExecStrategy(default, default))

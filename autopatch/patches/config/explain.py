@@ -11,12 +11,14 @@ from typing import Any, Literal, NamedTuple
 from autopatch.core import events
 from autopatch.core.errors import AutopatchError
 from autopatch.core.log import did_you_mean
-from autopatch.core.options import setting_name, split_setting
+from autopatch.core.setting_names import setting_name, split_setting
 from autopatch.settings.store import Setting, current
 
-from . import assignments, settings_env
+from . import assignments
 from .discovery import loaded_configs
+from .notes import latest_shared
 from .settings_children.child import notes
+from .settings_env.defaults import resolve
 
 Rule = Literal["forced", "patch", "own", "inherited", "shared", "function", "parent", "variable", "default"]
 
@@ -58,7 +60,7 @@ def explain(name: str) -> Explanation:
         raise AutopatchError(f"this torch has no setting {name}.{did_you_mean(name, known)}")
     if module._config[key].alias:
         getattr(module, key)  # imports the module that it stands for
-        module_name, key = settings_env.resolve(module, key)
+        module_name, key = resolve(module, key)
     return _explain(sys.modules[module_name], key)
 
 
@@ -97,7 +99,7 @@ def _first_match(module: Any, key: str, name: str) -> tuple[Any, Rule, str]:
     value = override.get() if isinstance(override, ContextVar) else override
     if value is not unset:
         rule: Rule = "own" if type(override) is ContextVar else "shared"
-        assigned, origin = assignments.latest_shared((module.__name__, key))
+        assigned, origin = latest_shared((module.__name__, key))
         if origin is not None and assigned == events.scalar(value) != events.scalar(entry.default):
             return value, rule, str(origin)
         if value != entry.default:  # reading a container leaves a copy of the default here

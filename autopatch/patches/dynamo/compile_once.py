@@ -13,7 +13,7 @@ from __future__ import annotations
 from threading import get_ident
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Args, Edits, Kwargs, load
 
 from . import entries, frames, limit_report
 
@@ -28,11 +28,12 @@ def apply(convert_frame: Any, edits: Edits) -> None:
         if lookup is None or convert_frame.config.enable_compiler_collectives:
             return wrapped(*args, **kwargs)
         entries.wait_until_filed()
-        entries.invalidate_spent(frame.f_code)
+        if any(hasattr(entry.guard_manager, "_autopatch_is_spent") for entry in entries.of(frame.f_code)):
+            load("dynamo.spare_entries").invalidate_spent(frame.f_code)
         for code, guards, compile_id in entries.candidates(frame, lookup):
             if guards.check(frame.f_locals) and may_lend(code):
                 limit_report.note_shared(frame)
-                return entries.lend(code, guards, compile_id)
+                return load("dynamo.spare_entries").lend(edits, code, guards, compile_id)
         return wrapped(*args, **kwargs)
 
     def may_lend(code: Any) -> bool:

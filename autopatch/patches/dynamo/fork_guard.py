@@ -24,7 +24,7 @@ def apply(torch: Any, edits: Edits) -> None:
     def in_child() -> None:
         if edits.is_on:
             _guard_compiles()
-            _guard_imports([lock for reference in list(module_locks.values()) if (lock := reference())])
+            _guard_imports(module_locks)
 
     after_fork(in_child)
 
@@ -40,12 +40,17 @@ def _guard_compiles() -> None:
         convert_frame.compile_lock = _LostLock()
 
 
-def _guard_imports(locks: list[Any]) -> None:
-    """A thread's first compile imports much of torch, and what torch needs."""
-    lost = {lock.owner for lock in locks if lock.name.partition(".")[0] in ("torch", "triton")} - {None, get_ident()}
-    for lock in locks:
-        if lock.owner in lost:
+def _guard_imports(module_locks: dict[str, Any]) -> None:
+    """A thread's first compile imports much of torch. Half an import of torch cannot be mended, but one of ours can."""
+    locks = [lock for reference in list(module_locks.values()) if (lock := reference())]
+    lost = [lock for lock in locks if lock.owner not in (None, get_ident())]
+    in_torch = {lock.owner for lock in lost if lock.name.partition(".")[0] in ("torch", "triton")}
+    for lock in lost:
+        if lock.owner in in_torch:
             lock.acquire = _refuse
+        elif lock.name.startswith("autopatch."):
+            del module_locks[lock.name]
+            sys.modules.pop(lock.name, None)
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:

@@ -32,6 +32,7 @@ def apply(trace_rules: Any, edits: Edits) -> None:
     native = sys.modules["torch"]._C._dynamo.eval_frame
     expect(native, "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
     expect_function(trace_rules, "add")("autopatch")
+    edits.changed.append((trace_rules, "SKIP_DIRS"))
     _native.append(native)
     edits.on_undo(_native.clear)
     for code in list(_marked):

@@ -15,8 +15,8 @@ from autopatch.core.edits import Edits
 from autopatch.core.errors import Untested
 from autopatch.patches.dynamo.own_frames import never_compiled
 
-from .state import by_tuner_id, our_runs
-from .stock_parts import is_tritons_run
+from .runs import is_tritons_run, our_runs
+from .state import by_tuner_id
 
 
 def apply(triton: Any, edits: Edits) -> None:

@@ -20,8 +20,8 @@ from autopatch.core.scopes import Scope, here, scope_value
 from autopatch.patches.dynamo.own_frames import never_compiled
 
 from . import autotuner, steps
-from .state import HAS_RACED, TunerState, is_foreign, run_privately, state_of
-from .stock_parts import whose_run
+from .runs import is_foreign, whose_run
+from .state import HAS_RACED, TunerState, run_privately, state_of
 
 
 def apply(triton: Any, edits: Edits) -> None:

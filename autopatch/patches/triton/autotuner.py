@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from functools import cache
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Args, Edits, Kwargs, expect, load
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import scope_value
 from autopatch.patches import devices
 from autopatch.patches.dynamo.own_frames import never_compiled
 
-from .state import launch_of, our_runs, state_of
-
-
-@cache
-def load(module: str) -> Any:
-    """Many programs import Triton and never tune a kernel, so most of this folder loads at its first use."""
-    return import_module(f"{__package__}.{module}")
+from .runs import our_runs
+from .state import launch_of, state_of
 
 
 def launches(triton: Any, edits: Edits) -> None:
@@ -35,9 +28,9 @@ def launches(triton: Any, edits: Edits) -> None:
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = state_of(self)
         if edits.is_on and not state.has_own_key:
-            key, config = (state.plan or load("plan").make(self, state)).look_up(self, state, args, kwargs)
+            key, config = (state.plan or load("triton.plan").make(self, state)).look_up(self, state, args, kwargs)
             if config is None and key is not None:
-                return load("cold_launch").ColdLaunch(self, key, run.__wrapped__, args, kwargs).start()
+                return load("triton.cold_launch").ColdLaunch(self, key, run.__wrapped__, args, kwargs).start()
         return run.__wrapped__(self, *args, **kwargs)
 
     @edits.replacing(triton.testing, "do_bench", "fn")

@@ -17,7 +17,7 @@ from autopatch.core.locks import Activity, Hold
 from autopatch.core.scopes import Scope
 from autopatch.patches import devices
 
-from . import describe, steps, stock_parts, timing
+from . import describe, runs, steps, stock_parts, timing
 from .progress import Progress
 from .state import run_privately, state_of
 
@@ -109,7 +109,7 @@ class ColdLaunch:
             return
         events.count(events.kernels, self.name, tuned=1, tuning_seconds=time.perf_counter() - self._missed_at)
         self._note_event("from the result cache" if from_disk else "tuned")
-        if self.key not in self.tuner.cache and not stock_parts.is_tritons_run(self.run.func):
+        if self.key not in self.tuner.cache and not runs.is_tritons_run(self.run.func):
             state_of(self.tuner).has_own_key = True
         steps.share_winner(self, from_disk=from_disk)
         self.note_winner(self.tuner.cache.get(self.key))

@@ -38,7 +38,6 @@ class TunerState:
 
 
 by_tuner_id: dict[int, TunerState] = {}
-our_runs: set[Any] = set()  # the functions that we have put in the place of `Autotuner.run`
 
 
 def state_of(tuner: Any) -> TunerState:
@@ -64,9 +63,3 @@ def run_privately(tuner: Any, scope: Scope, launch: Callable[[], Any]) -> Any:
 def launch_of(tuner: Any) -> Any:
     """The cold launch of this tuner that this thread is making, if any."""
     return scope_value(state_of(tuner), among=own_scopes())
-
-
-def is_foreign(tuner: Any) -> bool:
-    """Whether another library's `run` is tuning, so that we have not seen the launch or do not know its key."""
-    state = state_of(tuner)
-    return state.has_own_key or (type(tuner).run not in our_runs and scope_value(state.thread) is None)

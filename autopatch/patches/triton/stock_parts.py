@@ -4,29 +4,14 @@ from __future__ import annotations
 
 import inspect
 import sys
-from types import FunctionType
 from typing import Any
+
+from .runs import is_from
 
 
 def has_stock(tuner: Any, method: str) -> bool:
     """Whether that method is Triton's own, and not a subclass's or one that a library has put in its place."""
     return is_tritons_own(getattr(getattr(tuner, method), "__func__", None), "triton.runtime.autotuner")
-
-
-def is_tritons_run(function: Any) -> bool:
-    """Whether nothing lies around Triton's own `run` but wrappers that only lock, as ours and fla's do."""
-    while type(function) is FunctionType:
-        if _is_from(function, "triton.runtime.autotuner") and function.__code__.co_name == "run":
-            return True
-        if not (_is_from(function, "autopatch.") or (_is_from(function, "fla.") and hasattr(function, "serialized"))):
-            break
-        function = function.__wrapped__  # type: ignore[attr-defined]
-    return False
-
-
-def whose_run(tuner: Any) -> str:
-    run = type(tuner).run
-    return f"{getattr(run, '__module__', '')}.{getattr(run, '__qualname__', 'run')}"
 
 
 def jit_function(tuner: Any) -> Any:
@@ -59,18 +44,13 @@ def uses_default_benchmarker(tuner: Any) -> bool:
 
 def is_tritons_own(function: Any, module: str) -> bool:
     """Our own wrappers aside."""
-    while _is_from(function, "autopatch."):
+    while is_from(function, "autopatch."):
         function = getattr(function, "__wrapped__", None)
-    return _is_from(function, module)
+    return is_from(function, module)
 
 
 def _only_wraps_the_default(do_bench: Any) -> bool:
     """fla gives each kernel a `do_bench` that calls the default one, and then shrinks CUDA's stack again."""
-    if not _is_from(do_bench, "fla.") or not do_bench.__qualname__.startswith("restore_cuda_stack."):
+    if not is_from(do_bench, "fla.") or not do_bench.__qualname__.startswith("restore_cuda_stack."):
         return False
     return inspect.getclosurevars(do_bench).nonlocals.get("do_bench", True) is None
-
-
-def _is_from(function: Any, module: str) -> bool:
-    """By its globals, since `functools.wraps` copies `__module__`."""
-    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(module)

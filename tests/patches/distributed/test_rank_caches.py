@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import sample_kernels
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 import triton
 from support import call, code_to_call, free_port, restart, run
-from torch_support import fake_gpu, new_function
+from torch_support import TORCH, fake_gpu, new_function
 from triton.runtime.cache import FileCacheManager
 
 import autopatch
@@ -89,3 +90,20 @@ def test_a_process_with_no_rank_gets_an_error_when_it_needs_a_folder():
     for use in (folders, lambda: torch.compile(new_function(), backend="eager")):
         with pytest.raises(autopatch.AutopatchError, match="this process has no rank"):
             use()
+
+
+@pytest.mark.harmless
+@pytest.mark.skipif(TORCH < (2, 16), reason="torch.compiler.precompile comes with torch 2.16")
+def test_precompile_keeps_its_own_triton_folder(tmp_path):
+    def forward(x):
+        return x + 1
+
+    restart(AUTOPATCH_RANKS="mpmd", AUTOPATCH_RANK=3, **roots(tmp_path))
+    fake_gpu()
+    triton.backends.backends["nvidia"].driver.is_active = lambda: True
+    files = {"artifact_path": tmp_path / "model.py", "cache_path": tmp_path / "model.cache"}
+    with torch.compiler.precompile.capture(forward, **files) as capture:
+        sample_kernels.write_block_size[(1,)](torch.zeros(1), 1, 16)
+        assert len(list(Path(triton.knobs.cache.dir).glob("*/*.cubin"))) == 1
+        assert capture(torch.ones(1)) == 2
+    assert files["cache_path"].exists()

@@ -198,3 +198,22 @@ def test_a_pin_from_code_changes_the_graphs_key():
         autopatch.pin("my.kernel", B=block)
         keys.append(key())
     assert len(set(keys)) == 3
+
+
+def bundle(folder, load=None, **variables):
+    """Compiles a graph with empty caches. Returns its cache bundle, and whether the one that it loaded has hit."""
+    restart(TORCHINDUCTOR_CACHE_DIR=folder, **variables)
+    torch._inductor.config.cpp.vec_isa_ok = True
+    if load:
+        torch.compiler.load_cache_artifacts(load)
+    torch.compile(lambda x: x @ x)(torch.ones(2, 2))
+    return torch.compiler.save_cache_artifacts()[0], torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saved_under", ["tune", pytest.param("first", marks=pytest.mark.harmless)])
+def test_a_cache_bundle_that_will_miss_under_a_mode_is_named_with_the_remedy(saved_under, tmp_path, caplog):
+    saved, _ = fork(lambda: bundle(tmp_path / "saver", AUTOPATCH_UNPINNED=saved_under))()
+    _, hits = bundle(tmp_path / "loader", saved, AUTOPATCH_UNPINNED="first")
+    assert hits == (saved_under == "first")
+    assert ["Call save_cache_artifacts in a run" in message for message in messages(caplog)] == [True] * (not hits)

@@ -1,10 +1,13 @@
 """Inductor's autotuner: torch's own `run` and tuning steps, over launchers that need no GPU."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from support import Pause, Task, our_calls
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+import autopatch
 
 
 class Launcher:
@@ -53,3 +56,22 @@ def test_warm_kernels_run_none_of_our_code():
 
     graph()
     assert our_calls(graph) == []
+
+
+@pytest.mark.parametrize("other_device", [1, pytest.param(0, marks=pytest.mark.harmless)])
+def test_a_kernel_with_no_device_index_is_timed_apart_from_others_on_the_current_device(other_device):
+    """Under `compile_on_one_rank`, a kernel's index is None."""
+
+    def time_on(index, launch):
+        tuner = Tuner()
+        tuner.device_props = SimpleNamespace(type="cuda", index=index)
+        tuner.get_device_interface = lambda: SimpleNamespace(current_device=lambda: 1)
+        return tuner.bench(launch)
+
+    autopatch.uninstall()
+    CachingAutotuner.bench = lambda tuner, launch: launch()
+    autopatch.install()
+    first = Task(time_on, None, pause := Pause())
+    with pause:
+        assert Task(time_on, other_device, int).until_blocked().done() == (other_device != 1)
+    first.result()

@@ -12,7 +12,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Args, Edits, Kwargs, load
 from autopatch.patches.config.discovery import for_every_config, forget_cached_keys, loaded_configs
 
 from . import child
@@ -32,7 +32,7 @@ def wrap_spawn(spawn: Any, edits: Edits) -> None:
         child.receive()  # a fork server has imported torch before it knew of this child
         if child.notes:
             for module in loaded_configs():
-                child.fill(module, edits)
+                load("config.settings_children.defaults").fill(module, edits)
             forget_cached_keys()
         return wrapped(*args, **kwargs)
 

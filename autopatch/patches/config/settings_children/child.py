@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from functools import partial
 from typing import Any, NamedTuple
 
-from autopatch.core.edits import Edits
-from autopatch.core.options import setting_name
-from autopatch.patches.config.assignments import SCALARS, variables
+from autopatch.core.edits import Edits, load
 from autopatch.patches.config.discovery import is_kept_apart
 
 MAILBOX = "_autopatch_settings"  # an attribute of `multiprocessing` in the child
@@ -33,30 +30,10 @@ def adopt(module: Any, edits: Edits) -> None:
         torchs_variables[module.__name__] = {
             name: text for name, text in os.environ.items() if name.startswith("TORCH")
         }
-        fill(module, edits)
+        if notes:
+            load("config.settings_children.defaults").fill(module, edits)
 
 
 def receive() -> None:
     mail = getattr(sys.modules.get("multiprocessing"), MAILBOX, {})
     notes.update((place, Note(*note)) for place, note in mail.items())
-
-
-def fill(module: Any, edits: Edits) -> None:
-    for (name, key), note in list(notes.items()):
-        if name == module.__name__ and note.origin:
-            if key in module._config and note.baseline == baseline_of(module, key):
-                entry = module._config[key]
-                edits.on_undo(partial(setattr, entry, "env_value_default", entry.env_value_default))
-                entry.env_value_default = note.value
-                variables.pop(setting_name(name, key), None)
-            else:
-                del notes[name, key]
-
-
-def baseline_of(module: Any, key: str) -> Any:
-    """Most of torch's variables are read by plain code, so one that repeats the default shows only by its name."""
-    entry = module._config[key]
-    ending = "_" + key.rpartition(".")[2].upper()
-    named = sorted(item for item in torchs_variables.get(module.__name__, {}).items() if item[0].endswith(ending))
-    defaults = entry.default, entry.env_value_default
-    return [repr(value) if type(value) in SCALARS else type(value).__name__ for value in defaults], named

@@ -9,11 +9,13 @@ from importlib import import_module
 from typing import Any
 
 from autopatch.core import log
-from autopatch.patches.config.assignments import SCALARS, Place, latest_shared
+from autopatch.patches.config.assignments import SCALARS, Place
 from autopatch.patches.config.discovery import loaded_configs
+from autopatch.patches.config.notes import latest_shared
 from autopatch.settings.store import Setting, current, shared
 
-from .child import MAILBOX, Note, baseline_of, notes, torchs_variables
+from .child import MAILBOX, Note, notes, torchs_variables
+from .defaults import baseline_of
 
 # How a process runs its own helpers, and files that two processes would both write.
 _PER_PROCESS = {

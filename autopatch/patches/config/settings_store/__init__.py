@@ -33,6 +33,7 @@ def apply(config_module: Any, edits: Edits) -> None:
             entries.adopt(module, kind, unset, edits)
             cache_keys.adopt(module, edits)
 
+    edits.changed.append((config_module._ConfigEntry, "user_override"))
     patch_blocks.wrap_patch(config_module, edits)
     patch_blocks.wrap_closure_patcher(config_module, edits)
     cache_keys.check_shape(config_module, edits)

@@ -53,7 +53,9 @@ def check_shape(config_module: Any, edits: Edits) -> None:
     if "_is_dirty" in names:
         edits.wrap(config_module, "ConfigModule.get_hash", _hash_afresh)
         edits.on_undo(forget_cached_keys)
-    elif "_hash_dirty_var" not in names:
+    elif "_hash_dirty_var" in names:
+        edits.changed += [(config_module.ConfigModule, name) for name in DIRTY_FLAGS]
+    else:
         raise Declined("ConfigModule.get_hash has no dirty flag that we know")
 
 

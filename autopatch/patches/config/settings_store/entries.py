@@ -9,10 +9,9 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from autopatch.core.edits import Edits
+from autopatch.core.edits import Edits, load
 from autopatch.core.unsafe import PassesForContextVar
 from autopatch.patches.config import assignments
-from autopatch.settings import tasks
 from autopatch.settings.store import EMPTY, Setting, assignments_are_shared, current, is_in_open_patch
 
 _IMMUTABLE = (int, float, type(None), str, tuple)
@@ -52,6 +51,8 @@ class ConfigSetting(Setting, PassesForContextVar):
         value = self.shared_value if is_plain and not self.has_drafts else self.read_in(view)
         may_be_in_task = _get_running_loop() is not None or "gevent.hub" in _modules
         if may_be_in_task and assignments.find_origin(sys._getframe(1)) is not None:
+            from autopatch.settings import tasks
+
             tasks.note_read(self, value)
         return value
 
@@ -73,10 +74,16 @@ class ConfigSetting(Setting, PassesForContextVar):
             return
         if origin.setter == "load_config" and value == self.meaning(self.read()):
             return  # it assigns every key. Overriding them all would hide later assignments
-        tasks.assign(self, value, origin)
-        assignments.warn_if_it_overrides_a_variable(self.place, self.entry, value, origin)
+        if _get_running_loop() is not None or "gevent.hub" in _modules:
+            from autopatch.settings import tasks
+
+            tasks.assign(self, value, origin)
+        else:
+            self.assign(value, origin)
+        if assignments.variables:
+            load("config.notes").warn_if_it_overrides_a_variable(self.place, self.entry, value, origin)
         if not assignments_are_shared():
-            assignments.note(self.place, self.entry, value, origin, is_shared=False)
+            load("config.notes").note(self.place, self.entry, value, origin, is_shared=False)
 
     def reset(self, token: object) -> None:
         """torch sets the old value before it resets, which is all that a Setting needs."""

@@ -17,7 +17,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from autopatch.core import events
-from autopatch.core.edits import Args, Edits, Kwargs, expect, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs, expect, expect_function, load
 from autopatch.core.errors import Declined
 from autopatch.core.scopes import Scope, own_scopes, scope_value
 from autopatch.core.stack import outside_caller
@@ -92,7 +92,8 @@ def _note_cause(current: _Compile, earlier_variants: int, limit: str) -> None:
     of_limit = earlier_variants + (not current.hit_limit), sys.modules["torch._dynamo.config"].recompile_limit
     events.note_variant(current.name, current.label, current.owner, current.cause, of_limit)
     events.count(events.functions, current.name, **{"limit_hits" if current.hit_limit else "compiles": 1})
-    assignments.note_those_unseen_here()
+    if assignments.workers_have_assigned:
+        load("config.notes").note_those_unseen_here()
     if current.hit_limit:
         from . import limit_hits
 

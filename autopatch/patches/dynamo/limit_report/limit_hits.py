@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 
 from autopatch.core import events, log, options
-from autopatch.patches.config.assignments import private_assignments
+from autopatch.core.event_types import LimitHit
 from autopatch.patches.config.explain import Explanation, explain
+from autopatch.patches.config.notes import private_assignments
 
 
 def tell(function: str, limit: str, guard: str) -> None:
     if function in events.limit_hits or len(events.limit_hits) >= events.MOST_ENTRIES:
         return
     in_force = explain(f"dynamo.{limit}")
-    hit = events.limit_hits[function] = events.LimitHit(
+    hit = events.limit_hits[function] = LimitHit(
         function=function,
         thread=events.thread_name(),
         limit=limit,

@@ -84,17 +84,17 @@ def apply_to_compiles(convert_frame: Any, edits: Edits) -> None:
     expect_function(convert_frame, "compile_lock._is_owned")
     edits.share(entries.cache_entries, convert_frame)
     edits.wrap(convert_frame, "_compile", _compile_alone, "code")
-    frames.wrap_miss(edits, _wait_outside_dynamos_lock)
+    frames.wrap_miss(edits, partial(_wait_outside_dynamos_lock, edits))
     frames.wrap_miss(edits, entries.run_with_lookup)
 
 
-def _wait_outside_dynamos_lock(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
+def _wait_outside_dynamos_lock(edits: Edits, wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
     """Only `_compile` needs the tracing lock. Most misses end before it, with a frame that dynamo skips."""
     traces.join_by_dispatch_mode()
     if tracing_lock.is_held_by_stranger():
         from . import warm_calls
 
-        if result := warm_calls.find(args[0]):
+        if result := warm_calls.find(args[0], edits):
             return result
     try:
         return Scope({_TraceUnderWay: not tracing_lock.has_compile_lock()}).run(wrapped, *args, **kwargs)

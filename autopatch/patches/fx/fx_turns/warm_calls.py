@@ -10,18 +10,19 @@ import re
 from types import FunctionType, ModuleType
 from typing import Any
 
-from autopatch.patches.dynamo import entries
+from autopatch.core.edits import Edits
+from autopatch.patches.dynamo import entries, spare_entries
 
 _SOURCE = re.compile(r"([GL])\['(\w+)'\]((?:\.\w+)*)")  # such as G['math'].sqrt
 
 
-def find(frame: Any) -> Any:
+def find(frame: Any, edits: Edits) -> Any:
     """The result for this miss, if only FX's wrappers have caused it."""
     lookup = entries.current_lookup()
     for code, guards, compile_id in entries.candidates(frame, lookup) if lookup else ():
         root = _accepting_wrappers(guards, {"G": guards.global_scope["G"], "L": frame.f_locals})
         if root is not None and root.check(frame.f_locals):
-            return entries.lend(code, guards, compile_id, root)
+            return spare_entries.lend(edits, code, guards, compile_id, root)
     return None
 
 

@@ -11,10 +11,9 @@ from __future__ import annotations
 from typing import Any
 
 from autopatch import pins
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Args, Edits, Kwargs, expect, load
 from autopatch.patches.triton import autotuner, steps
-from autopatch.patches.triton.autotuner import load
-from autopatch.patches.triton.state import our_runs
+from autopatch.patches.triton.runs import our_runs
 
 
 def apply(triton: Any, edits: Edits) -> None:
@@ -22,16 +21,16 @@ def apply(triton: Any, edits: Edits) -> None:
     expect(triton.compiler.errors, "CompileTimeAssertionFailure")
 
     def ask_pins(launch: Any) -> Any:
-        return load("autotune_choice.choosing").ask(launch) if pins.asked_for() else None
+        return load("triton.autotune_choice.choosing").ask(launch) if pins.asked_for() else None
 
     def share_winner(launch: Any, *, from_disk: bool) -> None:
         if pins.asked_for():
-            load("autotune_choice.choosing").share(launch, edits, from_disk=from_disk)
+            load("triton.autotune_choice.choosing").share(launch, edits, from_disk=from_disk)
 
     def prune(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
         if not pins.asked_for():
             return wrapped(*args, **kwargs)
-        return load("autotune_choice.choosing").prune(wrapped, tuner, args, kwargs, edits)
+        return load("triton.autotune_choice.choosing").prune(wrapped, tuner, args, kwargs, edits)
 
     edits.share(autotuner.launches, triton)
     edits.set(steps, "ask_pins", ask_pins)
@@ -42,4 +41,4 @@ def apply(triton: Any, edits: Edits) -> None:
     def launcher(self: Any, grid: Any) -> Any:
         if type(self).run in our_runs or not edits.is_on:
             return launcher.__wrapped__(self, grid)
-        return load("autotune_choice.foreign_runs").watched(self, launcher.__wrapped__(self, grid), edits)
+        return load("triton.autotune_choice.foreign_runs").watched(self, launcher.__wrapped__(self, grid), edits)

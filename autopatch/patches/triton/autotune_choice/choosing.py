@@ -12,7 +12,8 @@ from autopatch.core import events, versions
 from autopatch.core.edits import Args, Edits, Kwargs
 from autopatch.patches.triton import describe, stock_parts
 from autopatch.patches.triton.cold_launch import ColdLaunch
-from autopatch.patches.triton.state import is_foreign, launch_of, state_of
+from autopatch.patches.triton.runs import is_foreign
+from autopatch.patches.triton.state import launch_of, state_of
 from autopatch.pins import decide
 from autopatch.pins.launch import Launch
 

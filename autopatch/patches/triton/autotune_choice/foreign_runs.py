@@ -9,8 +9,8 @@ from autopatch import pins
 from autopatch.core import events, log
 from autopatch.core.edits import Edits
 from autopatch.patches.triton import describe
+from autopatch.patches.triton.runs import whose_run
 from autopatch.patches.triton.state import state_of
-from autopatch.patches.triton.stock_parts import whose_run
 
 
 def narrow(tuner: Any, kwargs: dict[str, Any], configs: Any, edits: Edits) -> Any:

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect_function
+from autopatch.core.edits import Args, Edits, Kwargs, expect_function, load
 from autopatch.core.scopes import Scope, own_scopes, scope_value
-from autopatch.patches.triton import autotuner, steps, stock_parts
+from autopatch.patches.triton import autotuner, steps
 
 _TIMING = "the QuickTiming of the grid that this thread is timing"
 
@@ -35,10 +35,12 @@ def apply(triton: Any, edits: Edits) -> None:
 
 
 def _time_grid(launch: Any, configs: Any, benchmark: Callable[[], None]) -> None:
+    from autopatch.patches.triton import stock_parts
+
     timing = None
     if configs and stock_parts.uses_default_benchmarker(launch.tuner):
         launch.device_hold.keep_compiles_away()
-        timing = autotuner.load("quick_timing.benchmarker").QuickTiming(launch.tuner, len(configs))
+        timing = load("triton.quick_timing.benchmarker").QuickTiming(launch.tuner, len(configs))
     Scope({_TIMING: timing}).run(benchmark)
 
 

@@ -1,30 +1,21 @@
-"""Patch `settings-env`: limits and other settings can come from the environment.
-
-Upstream: few keys have a variable, and the recompile limits have none.
-Patch: the limit variables and AUTOPATCH_CONFIG go into torch's own slot for defaults from the environment. It is
-process-wide on every torch, and ranks below anything that code assigns.
-Fallback: declines if a config entry has changed shape.
-Remove when: never; it is a feature.
-"""
+"""Makes the limit variables and the items of AUTOPATCH_CONFIG the defaults of their settings."""
 
 from __future__ import annotations
 
 import sys
-from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from autopatch.core import log, options
-from autopatch.core.edits import Edits, expect
+from autopatch.core.edits import Edits
 from autopatch.core.errors import AutopatchError
-from autopatch.core.options import setting_name, split_setting, variable_for
-from autopatch.core.stack import caller
-from autopatch.settings.store import Setting, assignments_are_shared
+from autopatch.core.options import variable_for
+from autopatch.core.setting_names import setting_name, split_setting
+from autopatch.patches.config.assignments import LIMITS, variables
+from autopatch.patches.config.discovery import for_every_config, forget_cached_keys
 
-from . import assignments
-from .assignments import LIMITS, variables
-from .discovery import for_every_config, forget_cached_keys, is_kept_apart
+from .values import convert
 
 DYNAMO = "torch._dynamo.config"
 
@@ -32,12 +23,10 @@ _pending: list[options.ConfigItem] = []  # AUTOPATCH_CONFIG items whose module i
 
 
 def apply(config_module: Any, edits: Edits) -> None:
-    expect(config_module, "ConfigModule", "_ConfigEntry")
-    expect(config_module._ConfigEntry, "env_value_default", "alias")
     _pending[:] = options.current.config
     for cleanup in (variables.clear, _pending.clear, forget_cached_keys):
         edits.on_undo(cleanup)
-    for_every_config(config_module, edits, lambda module: _fill(module, edits))
+    for_every_config(config_module, edits, partial(_fill, edits=edits))
     forget_cached_keys()
 
 
@@ -69,9 +58,6 @@ def resolve(module: Any, key: str) -> tuple[str, str]:
 
 
 def _fill(module: Any, edits: Edits) -> None:
-    is_in_store = any(isinstance(entry.user_override, Setting) for entry in module._config.values())
-    if not is_in_store and not is_kept_apart(module):  # a Setting sees its assignments itself
-        _watch_assignments(type(module), edits)
     for item in list(_pending):
         name, key = split_setting(item.name)
         if name == module.__name__:
@@ -82,8 +68,6 @@ def _fill(module: Any, edits: Edits) -> None:
 
 
 def _fill_item(module: Any, key: str, item: options.ConfigItem, edits: Edits) -> None:
-    from .values import convert
-
     if key not in module._config:
         hint = log.did_you_mean(item.name, (setting_name(module.__name__, known) for known in module._config))
         log.defer(f"AUTOPATCH_CONFIG names {item.name}, which this torch does not have.{hint}")
@@ -117,19 +101,3 @@ def _set_default(module: Any, key: str, value: Any, variable: str, edits: Edits)
     edits.on_undo(partial(setattr, entry, "env_value_default", entry.env_value_default))
     entry.env_value_default = value
     variables[setting_name(module.__name__, key)] = variable
-
-
-def _watch_assignments(config_class: Any, edits: Edits) -> None:
-    """Each config module has a class of its own."""
-
-    @edits.replacing(config_class, "__setattr__", "name", "value")
-    def watched(self: Any, name: str, value: Any) -> None:
-        entry = self._config.get(name) if edits.is_on else None
-        if getattr(entry, "deprecated", False):
-            self._warn_if_deprecated(name, entry)  # it warns once, and from here it names the user's line
-        watched.__wrapped__(self, name, value)
-        if entry is not None and entry.alias is None and (origin := assignments.find_origin(caller())):
-            place = self.__name__, name
-            is_shared = assignments_are_shared() or not isinstance(entry.user_override, ContextVar)
-            assignments.note(place, entry, value, origin, is_shared=is_shared)
-            assignments.warn_if_it_overrides_a_variable(place, entry, value, origin)

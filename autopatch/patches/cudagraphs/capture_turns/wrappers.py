@@ -1,10 +1,4 @@
-"""Patch `capture-turns`: another thread's kernel tuning or device-wide synchronize does not end a graph capture.
-
-Upstream: synchronizing a device ends any capture on it with an error, and each timing synchronizes.
-Patch: a capture takes the device's lock, as both tuners' timings do. A synchronize waits only if there is a capture.
-Fallback: stands aside on an untested release. After the deadline, the two overlap as on stock.
-Remove when: a synchronize leaves out the streams that are being captured.
-"""
+"""What a capture, a synchronize and one of inductor's timings each wait for."""
 
 from __future__ import annotations
 
@@ -15,8 +9,7 @@ from threading import get_ident
 from typing import Any
 
 from autopatch.core import locks
-from autopatch.core.edits import Args, Edits, Kwargs
-from autopatch.core.helpers import follow_helpers
+from autopatch.core.edits import Args, Kwargs
 from autopatch.core.locks import Activity, Hold, run_locked
 from autopatch.patches import devices
 
@@ -25,17 +18,7 @@ _captures: dict[int, tuple[Hold, int]] = {}  # each one's hold and device, by id
 _synchronizing: set[int] = set()  # threads
 
 
-def apply(torch: Any, edits: Edits) -> None:
-    follow_helpers(edits)
-    for capture in filter(None, (torch.cuda.graph, getattr(torch.accelerator, "Graph", None))):
-        edits.wrap(capture, "__enter__", _enter)
-        edits.wrap(capture, "__exit__", _exit)
-    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
-        if hasattr(torch._C, name):
-            edits.wrap(torch._C, name, _synchronize)
-
-
-def _enter(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
+def enter(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
     """Upstream enters and leaves in two calls. If Ctrl-C lands between them, others wait out one deadline."""
     stream = getattr(capture, "capture_stream", None)
     device = sys.modules["torch"].accelerator.current_device_index() if stream is None else stream.device_index
@@ -53,7 +36,7 @@ def _enter(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
         raise
 
 
-def _exit(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
+def leave(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
     hold, _ = _captures.get(id(capture)) or (Hold(devices.CAPTURE), 0)  # it may have been entered before install()
     try:
         return hold.run(wrapped, *args, **kwargs)
@@ -61,7 +44,7 @@ def _exit(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
         _captures.pop(id(capture), None)
 
 
-def _synchronize(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+def synchronize(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
     try:
         _synchronizing.add(get_ident())
         if _captures:
@@ -74,11 +57,7 @@ def _synchronize(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> An
         _synchronizing.discard(get_ident())
 
 
-def apply_to_inductor(heuristics: Any, edits: Edits) -> None:
-    edits.wrap(heuristics, "CachingAutotuner.bench", _time_apart)
-
-
-def _time_apart(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+def time_apart(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
     device = getattr(tuner.device_props, "index", None)
     if device is None:  # under `compile_on_one_rank`, a kernel runs on the current device
         device = tuner.get_device_interface().current_device() if tuner.device_props.type != "cpu" else 0

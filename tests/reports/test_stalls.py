@@ -1,0 +1,135 @@
+"""`mark_ready`, `watch` and `autopatch report --fail-on`."""
+
+import contextlib
+import json
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import NOTHING_REPORTED, fork, messages, on_thread, python, restart
+from torch_support import Backend, new_function, tuned
+
+import autopatch
+from autopatch import cli
+from autopatch.core import stalls
+
+
+def call_with(*sizes, backend="eager"):
+    function = torch.compile(new_function(), backend=backend, dynamic=False)
+    for size in sizes:
+        autopatch.mark_ready() if size == "ready" else function(torch.ones(size))
+    return function
+
+
+@pytest.mark.on_stock(NOTHING_REPORTED)
+def test_after_the_mark_each_compile_warns_with_its_cause(caplog):
+    call_with(2, 3, "ready", 2, 3, 4)
+    (warning,) = messages(caplog)
+    assert "stall after mark_ready(): compile of" in warning
+    assert "actual 4" in warning
+    assert [event["after_ready"] for event in autopatch.report()["events"][-3:]] == [False, False, True]
+
+
+def test_there_are_at_most_ten_warnings_a_minute_and_every_stall_is_counted(caplog, monkeypatch):
+    kernel = tuned()
+    autopatch.mark_ready()
+    for key in range(30):
+        kernel.run(None, key)
+    assert ["further stalls give no warning" in message for message in messages(caplog)] == [False] * 9 + [True]
+    monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 60))
+    kernel.run(None, 30)
+    assert len(messages(caplog)) == 11
+    assert autopatch.report()["stalls"] == 31
+
+
+def test_a_forked_worker_inherits_the_mark_and_none_of_the_stalls():
+    function = call_with(2, "ready", 3)
+
+    def serve(size):
+        function(torch.ones(size))
+        return autopatch.report()["stalls"]
+
+    assert [fork(serve, size)() for size in (2, 3, 4)] == [0, 0, 1]
+
+
+@pytest.mark.harmless
+def test_the_calls_do_nothing_when_autopatch_is_off():
+    code = """
+        import autopatch, torch_support
+        autopatch.mark_ready()
+        with autopatch.watch() as events:
+            torch_support.tuned().run(None, 1)
+        print(events, autopatch.report()["ready_at"])
+    """
+    child = python(code, AUTOPATCH=0)
+    assert child.stdout == "[] None\n"
+    assert "autopatch" not in child.stderr
+
+
+def test_watch_collects_its_own_blocks_events_from_every_thread():
+    kernel = tuned()
+    kernel.run(None, 0)
+    with autopatch.watch() as outer:
+        on_thread(kernel.run, None, 1, name="worker")
+        with autopatch.watch() as inner:
+            kernel.run(None, 1), kernel.run(None, 2)
+    kernel.run(None, 3)
+    assert [(event["thread"], event["cause"]) for event in outer] == [
+        ("worker", "new key: n=1"),
+        ("MainThread", "new key: n=2"),
+    ]
+    assert inner == outer[1:]
+
+
+def rejected():
+    function = call_with(2)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        function(torch.ones(2))
+        with pytest.raises(RuntimeError, match="Detected recompile"):
+            function(torch.ones(3))
+
+
+def test_a_call_that_the_stance_rejects_is_recorded():
+    with autopatch.watch() as events:
+        rejected()
+    assert [event["outcome"] for event in events] == ["compiled", "rejected"]
+
+
+def failing():
+    with contextlib.suppress(Exception):
+        call_with(2, backend=Backend(lambda: 1 / 0))
+
+
+def at_the_limit():
+    restart(AUTOPATCH_RECOMPILE_LIMIT=1)
+    call_with(2, 3, "ready")
+
+
+JOBS = {
+    "first calls, with no mark": (lambda: (call_with(2), tuned().run(None, 1)), []),
+    "a recompile, with no mark": (lambda: call_with(2, 3), ["stall"]),
+    "a second tuning, with no mark": (lambda: list(map(tuned().run, "xx", (1, 2))), ["stall"]),
+    "recompiles before the mark": (lambda: call_with(2, 3, "ready", 3), []),
+    "a first call after the mark": (lambda: call_with("ready", 2), ["stall"]),
+    "a limit hit": (at_the_limit, ["limit"]),
+    "a failure": (failing, ["failure"]),
+    "a rejection": (rejected, ["failure"]),
+}
+
+
+@pytest.mark.parametrize("job", [pytest.param(job, marks=[] if JOBS[job][1] else pytest.mark.harmless) for job in JOBS])
+def test_each_gate_fails_for_its_own_cause_alone(job, tmp_path):
+    work, failing_gates = JOBS[job]
+    (tmp_path / "report.json").write_text(json.dumps(fork(lambda: (work(), autopatch.report())[1])()))
+    for gate in ("stall", "limit", "failure"):
+        assert cli.main(["report", "--fail-on", gate, str(tmp_path)]) == (3 if gate in failing_gates else 0), gate
+    assert cli.main(["report", "--fail-on", "Stall, limit,failure", str(tmp_path)]) == (3 if failing_gates else 0)
+
+
+@pytest.mark.harmless
+def test_a_job_with_no_report_and_a_misspelt_gate_have_statuses_of_their_own(tmp_path, capsys):
+    assert cli.main(["report", "--fail-on", "stall", str(tmp_path)]) == 1
+    assert "has no *.json file" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["report", "--fail-on", "stal", str(tmp_path)])
