@@ -123,6 +123,7 @@ def install():
             **dict.fromkeys(contexts, nothing),
         )
         others = "get_checkpoint_state", "set_checkpoint_pool_state", "raw_delete", "free_and_remove_deleter"
+        others += ("has_standard_deleter",)
         backend._allocator_interface = SimpleNamespace(
             create_storage=storage_at,
             construct_tensor_from_storage_and_metadata=tensor_on,
@@ -162,14 +163,22 @@ def part_of_a_step(function=lambda x: x + 1, kind="inference"):
         if not is_capturing():
             counts["without a graph"] += 1
             return [function(x)]
-        counts["record"] += 1
-        source = borrow(x)
-        _memory.append(buffer := function(x).clone())
-        _here.capturing.pool.append(buffer)
-        _here.capturing.steps.append(lambda: buffer.copy_(function(source)))
-        _memory.append(x.untyped_storage() if x.untyped_storage().resizable() else None)
-        return [borrow(buffer)]
+        return record(function, x)
 
+    return cudagraphify(compiled_code, kind)
+
+
+def record(function, x):
+    counts["record"] += 1
+    source = borrow(x)
+    _memory.append(buffer := function(x).clone())
+    _here.capturing.pool.append(buffer)
+    _here.capturing.steps.append(lambda: buffer.copy_(function(source)))
+    _memory.append(x.untyped_storage() if x.untyped_storage().resizable() else None)
+    return [borrow(buffer)]
+
+
+def cudagraphify(compiled_code, kind):
     install()
     facts = {"is_backward": kind == "backward", "is_inference": kind == "inference"}
     graph = compile_fx.cudagraphify(compiled_code, (), device_index=0, stack_traces=[None], **facts)

@@ -250,3 +250,28 @@ def test_a_backward_pass_on_autograds_thread_uses_the_graphs_of_its_starter():
     all_there = threading.Barrier(2, timeout=LONG)
     first = Task(train).until_blocked()
     assert [on_thread(train), first.result()] == [(["BACKWARD", "FORWARD"], True)] * 2
+
+
+REQUEST = threading.local()
+
+
+@torch.library.custom_op("tests::scaled", mutates_args=())
+def scaled(x: torch.Tensor) -> torch.Tensor:
+    return x * REQUEST.scale
+
+
+@pytest.mark.harmless
+def test_a_custom_op_reads_each_new_threads_own_state_and_no_graph_is_left_behind():
+    def compiled_code(inputs):
+        x = inputs.pop()
+        if device.is_capturing():  # a recording keeps the value that the op has read
+            return device.record(lambda x, scale=REQUEST.scale: x * scale, x)
+        return [torch.ops.tests.scaled(x)]
+
+    def request(scale):
+        REQUEST.scale = scale
+        return [(torch.compiler.cudagraph_mark_step_begin(), model(1)[0].item())[1] for _ in range(3)]
+
+    model = device.cudagraphify(compiled_code, "inference")
+    assert [on_new_thread(request, scale) for scale in range(6)] == [[scale] * 3 for scale in range(6)]
+    assert live_graphs() <= 1

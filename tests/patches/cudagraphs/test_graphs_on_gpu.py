@@ -292,3 +292,28 @@ def test_a_threaded_http_server():
     threading.Thread(target=server.serve_forever, daemon=True).start()
     for number, answer in enumerate(ThreadPoolExecutor(8).map(ask, [*range(100)] * 5)):
         torch.testing.assert_close(answer, expected[number % 100], atol=1e-3, rtol=1e-3)
+
+
+REQUEST = threading.local()
+
+
+@torch.library.custom_op("tests::scaled_on_gpu", mutates_args=())
+def scaled(x: torch.Tensor) -> torch.Tensor:
+    return x * REQUEST.scale
+
+
+scaled.register_fake(torch.empty_like)
+
+
+@pytest.mark.harmless
+def test_a_custom_op_reads_each_new_threads_own_state():
+    def request(scale):
+        REQUEST.scale = scale
+        return [function(full(0))[0].item() for _ in range(3)]
+
+    function, sizes = graphed(lambda x: scaled(x + 1)), []
+    for scale in range(12):
+        assert result_once_gone(Task(request, scale), LONGEST_PROCESS) == [scale] * 3
+        gc.collect(), torch.cuda.empty_cache()
+        sizes.append(len([value for value in gc.get_objects() if type(value) is cudagraph_trees.CUDAGraphNode]))
+    assert max(sizes) <= 1

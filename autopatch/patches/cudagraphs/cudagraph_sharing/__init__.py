@@ -10,23 +10,29 @@ Remove when: torch does those three things.
 
 from __future__ import annotations
 
+import dis
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from itertools import pairwise
 from typing import Any
 
 from autopatch.core.edits import Args, Edits, Kwargs, expect
 
 from . import outputs, threads
 
+_TORCHS_OWN = ("aten", "inductor", "prims")  # namespaces under `torch.ops`
+
 
 class _Graph:
     """One compiled graph, for all threads. Each thread's recording of it is freed with it."""
 
-    __slots__ = ("__weakref__", "cudagraphify", "device", "is_inference")
+    __slots__ = ("__weakref__", "cudagraphify", "device", "has_custom_ops", "is_inference")
     cudagraphify: Callable[[Any], Any]
     device: int
+    has_custom_ops: bool
     is_inference: bool
 
     def __call__(self, inputs: list[Any]) -> Any:
@@ -34,6 +40,8 @@ class _Graph:
         call = own.recordings.get(self) or own.recordings.setdefault(self, self.cudagraphify(inputs))
         if not own.is_worker:
             return call(inputs)
+        if self.has_custom_ops:
+            own.is_reusable = False
         outputs.before_call(own.manager(self.device))
         result = call(inputs)
         outputs.after_call(own.manager(self.device))
@@ -78,7 +86,22 @@ def _shared_graph(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> A
     graph.cudagraphify = lambda inputs: wrapped(model, inputs, *rest, **kwargs)
     graph.device = kwargs["device_index"]
     graph.is_inference = kwargs["is_inference"]
+    if not hasattr(graph, "has_custom_ops"):
+        graph.has_custom_ops = _calls_custom_ops(model)
     return graph
+
+
+def _calls_custom_ops(model: Any) -> bool:
+    """A custom op may read its thread's state, and a replay on a later thread would repeat what it read."""
+    module = getattr(model, "__globals__", {})  # inductor's generated code, which has a function for each partition
+    for function in (model, *module.values()):
+        if inspect.isroutine(function) and getattr(function, "__globals__", None) is module:
+            code = function.__code__
+            steps = dis.get_instructions(code) if "ops" in code.co_names else ()
+            names = [step.argval for step in steps if step.opcode in dis.hasname]
+            if any(name == "ops" and library not in _TORCHS_OWN for name, library in pairwise(names)):
+                return True
+    return False
 
 
 def _record(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:

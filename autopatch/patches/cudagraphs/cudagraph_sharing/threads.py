@@ -23,6 +23,7 @@ class ThreadGraphs:
         self.recordings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # torch's callables
         self.calls = 0  # of compiled functions. Each begins a step, unless the thread marks its steps
         self.marks = 0
+        self.is_reusable = True  # false once it has a graph that may depend on its thread
 
     def manager(self, device: int) -> Any:
         return getattr(self.state["tree_manager_containers"].get(device), "tree_manager", None)
@@ -75,10 +76,18 @@ def _take() -> ThreadGraphs:
         graphs.calls += 1
         graphs.marks = 0
         vars(_thread)["end"] = end = threading.Event()  # any object will do that is freed when the thread ends
-        weakref.finalize(end, _spare.append, graphs)
+        weakref.finalize(end, _hand_on, graphs)
     torchs.update(graphs.state)
     _thread.graphs = graphs
     return graphs
+
+
+def _hand_on(graphs: ThreadGraphs) -> None:
+    if graphs.is_reusable:
+        _spare.append(graphs)
+    else:
+        _workers.remove(graphs)
+        graphs.recordings.clear()
 
 
 def has_inherited() -> bool:
