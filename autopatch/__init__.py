@@ -37,7 +37,7 @@ def uninstall() -> None:
 
 
 def status() -> list[PatchStatus]:
-    """Each patch's `name`, `state` and `reason`."""
+    """Return each patch's `name`, `state` and `reason`."""
     from autopatch.lifecycle import switch
 
     return switch.status()
@@ -61,14 +61,14 @@ def pin(kernel: object, /, **config: object) -> None:
 
 
 def explain(setting: str) -> Explanation:
-    """What this thread reads for a setting such as "dynamo.recompile_limit": its `value`, `rule` and `origin`."""
+    """Return the `value`, `rule` and `origin` that this thread has for a setting such as "dynamo.recompile_limit"."""
     from autopatch.patches.config import explain
 
     return explain.explain(setting)
 
 
 def report() -> Report:
-    """Patches, changed settings, compiles, limit hits, tunings and unused pins in this process, ready for JSON."""
+    """Return this process's patches, changed settings, compiles, limit hits, tunings and pins, ready for JSON."""
     from autopatch.reports import process
 
     return process.build(status())

@@ -41,7 +41,21 @@ def beside_500_threads(contender):
     on_a_worker(contender)
 
 
+def cache_keys(contender):
+    """With no setting changed in between."""
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+
+    cases = {"get_hash": dynamo.get_hash, "save_config_portable": inductor.save_config_portable}
+    serve({name: lambda function=function: nullcontext(function) for name, function in cases.items()})
+
+
+def keys():
+    show_all(side_by_side(cache_keys, [OURS], processes=1), {"get_hash": 2, "save_config_portable": 2})
+
+
 def main():
+    keys()
     for worker in (on_main, on_a_worker, beside_500_threads):
         where = worker.__name__.replace("_", " ")
         results = side_by_side(worker, [OURS], processes=1)

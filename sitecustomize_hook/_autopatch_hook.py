@@ -14,7 +14,7 @@ armed = os.environ.get("AUTOPATCH", "").strip().lower() not in ("0", "false", "n
 
 
 class Trigger:
-    """A finder that finds nothing itself. Libraries look torch up without importing it, so the loader does the rest."""
+    """Wraps the loader of torch or Triton. It does no more, since libraries look torch up without importing it."""
 
     searching = False  # Python holds its import lock around find_spec
 
@@ -53,7 +53,7 @@ class Loader:
 
 
 def load_autopatch() -> "Any":
-    """None if the program has a module of its own by that name."""
+    """Import and install autopatch. Return None if the program has a module of its own by that name."""
     global armed
     from importlib import import_module
     from importlib.util import find_spec

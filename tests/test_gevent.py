@@ -27,7 +27,9 @@ def under_gevent():
 
     all_works()
     gevent.spawn(setattr, config, "recompile_limit", 30).get()
-    assert (limit(), gevent.spawn(limit).get(), gevent.get_hub().threadpool.apply(limit)) == (30, 30, 30)
+    assert limit() == 30
+    assert gevent.spawn(limit).get() == 30
+    assert gevent.get_hub().threadpool.apply(limit) == 30
 
 
 @needs("gevent")

@@ -18,7 +18,8 @@ def libraries(tmp_path):
 @pytest.mark.harmless
 def test_start_up_loads_one_module_and_says_nothing():
     child = python(LOADED, "-W", "error", AUTOPATCH_RECOMPILE_LIMIT="abc", AUTOPATCH_TYPO=1)
-    assert (child.stdout, child.stderr) == ("_autopatch_hook\n", "")
+    assert child.stdout == "_autopatch_hook\n"
+    assert child.stderr == ""
 
 
 def test_the_finder_is_added_once():
@@ -44,7 +45,8 @@ def test_importing_a_library_loads_autopatch_and_leaves_its_own_loader(libraries
 def test_off_ignores_every_other_variable(libraries, off):
     code = "import torch, autopatch; autopatch.install(); print({patch.state for patch in autopatch.status()})"
     child = python(code, cwd=libraries, AUTOPATCH=off, AUTOPATCH_RECOMPILE_LIMIT="abc", AUTOPATCH_TYPO=1)
-    assert (child.stdout, child.stderr) == ("torch runs\n{'disabled'}\n", "")
+    assert child.stdout == "torch runs\n{'disabled'}\n"
+    assert child.stderr == ""
 
 
 @pytest.mark.parametrize("name", ["torch", "triton"])

@@ -76,7 +76,8 @@ def held():
 def everything_works():
     operations.compile_(), operations.trace(), operations.cold_launch()
     config.repro_level = 3
-    assert (config.repro_level, torch.compiler.is_compiling()) == (3, False)
+    assert config.repro_level == 3
+    assert not torch.compiler.is_compiling()
 
 
 def cold_launch():
@@ -183,7 +184,8 @@ def test_thousands_of_signals_in_a_short_operation(prepare, caplog):
     assert interrupt_often(prepare(), 3000) > 100
     HOLLOW.clear()
     on_thread(everything_works), everything_works()
-    assert (messages(caplog), gc.isenabled()) == ([], True)
+    assert messages(caplog) == []
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize("is_lock", [True, False])
@@ -219,7 +221,8 @@ def test_assignments_work_after_signals_at_the_edges_of_a_patch(is_reused):
     assert interrupt_often(enter_and_leave, 3000) > 100
     gc.collect()
     config.recompile_limit, config.verbose = 64, "assigned"
-    assert (config.recompile_limit, config.verbose) == (64, "assigned")
+    assert config.recompile_limit == 64
+    assert config.verbose == "assigned"
     if autopatch.status()[0].state == "applied":
         assert contextvars.Context().run(lambda: config.recompile_limit) == 64
         assert is_reused or contextvars.Context().run(lambda: config.verbose) == "assigned"
@@ -251,4 +254,5 @@ def test_ctrl_c_while_waiting_for_another_thread(holder, waiter, caplog):
         interrupter.result()
     holding.result()
     on_thread(everything_works), everything_works()
-    assert (held(), messages(caplog)) == ([], [])
+    assert held() == []
+    assert messages(caplog) == []

@@ -31,8 +31,10 @@ def all_works():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(torch.compile(new_function(), backend=backend), torch.ones(1)).result() == 2
         with config.patch(recompile_limit=5):
-            assert (on_thread(limit), pool.submit(limit).result()) == (5, 5)
-        assert (backend.seen, pool.submit(tuned().run, None, 1).result()) == ([84], 32)
+            assert on_thread(limit) == 5
+            assert pool.submit(limit).result() == 5
+        assert backend.seen == [84]
+        assert pool.submit(tuned().run, None, 1).result() == 32
 
 
 def in_order(theirs_first, instrument):
@@ -152,7 +154,8 @@ def test_transformers_threaded_streamer():
     config.recompile_limit, backend, streamer = 84, Backend(), TextIteratorStreamer(tokenizer, timeout=2 * LONG)
     model.transformer.h[0].mlp.compile(backend=backend, dynamic=False)
     threading.Thread(target=model.generate, kwargs={**arguments, "streamer": streamer}).start()
-    assert ("".join(streamer), len(backend.graphs)) == (expected, 12)
+    assert "".join(streamer) == expected
+    assert len(backend.graphs) == 12
 
 
 class Limits(torch.utils.data.Dataset):

@@ -125,5 +125,6 @@ def test_a_tuners_subclass_may_declare_or_watch_its_attributes(members):
     configs = [triton.Config({"B": block}, pre_hook=hooked.append) for block in (16, 32)]
     kernel = subclass(PythonKernel(block_size), ["x", "n", "B"], configs, ["n"], None, None, do_bench=Timer())
     assert [kernel.run(None, 1) for _ in range(3)] == [32] * 3
-    assert (hooked[-1]["n"], kernel.best_config) == (1, configs[1])
+    assert hooked[-1]["n"] == 1
+    assert kernel.best_config == configs[1]
     assert assigned.count("best_config") == (3 if members == "__setattr__" else 0)

@@ -61,7 +61,8 @@ def test_install_arms_the_hook_and_uninstall_leaves_nothing(sources, interpreter
     assert run(interpreter.with_name("autopatch"), "--version").stdout.startswith("autopatch 0.")
     run(*installer(tool, interpreter, "uninstall"), *["--yes"] * (tool == "pip"), "autopatch")
     after = run(interpreter, "-W", TRITON_ENABLES_THE_GIL, "-c", CHECK)
-    assert (after.stdout, after.stderr) == ("False False\n", "")
+    assert after.stdout == "False False\n"
+    assert after.stderr == ""
 
 
 def test_a_target_install_needs_the_hook_folder_and_the_doctor_says_so(sources, interpreter, tmp_path):

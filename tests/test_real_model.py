@@ -93,4 +93,5 @@ def test_eight_threads_and_three_new_lengths_give_three_graphs(compiler):
     tasks = miss_together([lambda: [compiled(ids) for ids in inputs]] * 8)
     for task in tasks:
         torch.testing.assert_close(task.result(LONGEST_PROCESS), list(map(embed, inputs)), atol=1e-4, rtol=1e-4)
-    assert (len(backend.graphs), len(backend.runs)) == (3, 24)
+    assert len(backend.graphs) == 3
+    assert len(backend.runs) == 24

@@ -40,7 +40,8 @@ class Client:
         before = read()
         with config.patch(repro_level=(value := next(self.numbers))):
             task = self.world["pool"].submit(read)
-        assert (task.result(), read()) == (value, before)
+        assert task.result() == value
+        assert read() == before
 
     def see_the_main_thread(self):
         least = self.world["limit"]
@@ -101,7 +102,8 @@ def test_sixty_four_threads():
         renew()
     total = sum((task.result(LONGEST_PROCESS) for task in tasks), collections.Counter())
     print(dict(total), "new functions:", world["limit"] - 8, file=sys.stderr)
-    assert (len(total), torch._dynamo.eval_frame._stance.stance) == (len(STEPS), "default")
+    assert len(total) == len(STEPS)
+    assert torch._dynamo.eval_frame._stance.stance == "default"
 
 
 def live_bytes():

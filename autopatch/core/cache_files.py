@@ -14,7 +14,7 @@ _ELF = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 
 
 def is_damaged(path: str) -> bool:
-    """It warns if so. Files of other kinds, and files that are not there, are not damaged."""
+    """Warn and return True if the file is damaged. A missing file, or one of another kind, counts as whole."""
     if not path.endswith(_BINARIES + _JSON):
         return False
     try:
@@ -32,7 +32,7 @@ def is_damaged(path: str) -> bool:
 
 
 def _least_size(header: bytes) -> int:
-    """An ELF header says where the file's tables end. A linker writes it last, so until then it is zeros."""
+    """Read from an ELF header how long its file must be. A linker writes the header last, so it may be all zeros."""
     if not any(header) or (len(header) < 64 and _ELF.startswith(header[: len(_ELF)])):
         raise ValueError("it has no header")
     if not header.startswith(_ELF):

@@ -19,10 +19,10 @@ def usable() -> int:
 
 
 def for_this_rank() -> int:
-    """Its share of what the ranks have together. CPUs that the launcher has bound it to are not divided again."""
+    """Divide the host's CPUs among its ranks. CPUs that the launcher has bound to this rank are not divided again."""
     together = _allowed(os.getppid()) if ranks.starts_ranks_as_its_children() else os.cpu_count() or 1
     together = max(together, _allowed(0))
-    if ranks.stated_on_host():  # or else each rank may have a container, and so a quota, of its own
+    if ranks.stated_on_host():  # otherwise each rank may have a container with a quota of its own
         together = min(together, *_quotas())
     return max(1, min(usable(), together // ranks.on_host()))
 
@@ -34,7 +34,7 @@ def _allowed(pid: int) -> int:
 
 
 def _quotas() -> Iterator[int]:
-    """Of our control group and each one above it."""
+    """Yield the CPU quota of our control group, and of each group above it."""
     yield 2**31
     lines = ["0::/", "1:cpu:/"]
     with suppress(OSError):

@@ -20,7 +20,7 @@ _ABSENT = object()
 
 
 def expect(owner: Any, *paths: str) -> Any:
-    """Declines unless each attribute, such as "Tracer.trace", exists. Returns the last one."""
+    """Decline the patch unless each attribute, such as "Tracer.trace", exists. Return the last one."""
     for path in paths:
         found = owner
         for name in path.split("."):
@@ -65,7 +65,7 @@ class Edits:
     """Every change that one patch has made."""
 
     def __init__(self) -> None:
-        self.is_on = [True]  # empty once undone. It is a list so that wrapt can test it without running our code
+        self.is_on = [True]  # it is emptied at undo. As a list, it can be tested by wrapt without running our code
         self.changed: list[tuple[Any, str]] = []  # each attribute's owner and name
         self.groundwork: list[Edits] = []
         self.bypassed = ""  # how another library gets round the patch
@@ -109,7 +109,7 @@ class Edits:
         return replace
 
     def share(self, install: Callable[..., object], *targets: Any) -> None:
-        """Use groundwork that several patches need. The first calls `install`, and the last to end undoes it."""
+        """Use wrappers that several patches need. The first patch calls `install`, and the last to end undoes it."""
         key = (install, *map(id, targets))
         is_first = key not in _groundwork
         groundwork, users = _groundwork.setdefault(key, (Edits(), set()))
@@ -152,7 +152,7 @@ def _take_out(owner: Any, name: str, value: Any, was_there: bool, before: Any) -
 
 
 def _is_layer(function: Any) -> bool:
-    """Whether it looks up `__wrapped__` at each call, so that what lies beneath it can be exchanged."""
+    """Whether the function looks up `__wrapped__` at each call, so that we can exchange what lies beneath it."""
     if issubclass(type(function), wrapt.FunctionWrapper):
         return True
     return inspect.isfunction(function) and "__wrapped__" in function.__code__.co_names

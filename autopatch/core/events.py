@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MOST_ENTRIES = 1000
 _MOST_SLOWEST = 100
-_MOST_OF_A_FUNCTION = 32  # labels, and kinds of guard
+_MOST_OF_A_FUNCTION = 32  # the most labels, and kinds of guard, that we keep for one function
 OTHERS = "(others)"
 RUNNING = "the compile or tuning that is under way"  # a scope value
 
@@ -33,10 +33,10 @@ class Variants:
 
     def __init__(self) -> None:
         self.labels: list[str] = []
-        self.owners: set[tuple[str, int]] = set()  # modules, by class too, since a freed one's id is used again
-        self.guards: dict[str, tuple[str, int]] = {}  # by the text without its numbers: the latest text, and a count
-        self.threads: set[int | None] = set()  # that have compiled it
-        self.across_threads: set[str] = set()  # kinds of guard that failed on another thread than the earlier compiles'
+        self.owners: set[tuple[str, int]] = set()  # each module's class and id. A freed module's id is used again
+        self.guards: dict[str, tuple[str, int]] = {}  # each kind of failed guard: its latest text, and a count
+        self.threads: set[int | None] = set()  # the threads that have compiled it
+        self.across_threads: set[str] = set()  # kinds of guard that failed when another thread called it
         self.breaks: dict[str, str] = {}  # each graph break's reason, by its file and line
         self.of_limit = 0, 0  # how many variants count against its recompile limit, and that limit
 
@@ -85,7 +85,7 @@ def mark_ready() -> None:
 
 
 def begin(scope: Scope, kind: str, name: str, cause: str, label: str = "") -> None:
-    """The report lists it as running until the scope closes, or loses its value RUNNING."""
+    """List a compile or tuning as running, until the scope closes or loses its value RUNNING."""
     entry = {"kind": kind, "name": name, "label": label, "cause": cause, "start": round(time.time(), 6)}
     scope.values[RUNNING] = entry | {"thread": thread_name(), "thread_id": threading.get_native_id()}
     running.difference_update([other for other in running.copy() if RUNNING not in other.values])
@@ -98,7 +98,7 @@ def begin(scope: Scope, kind: str, name: str, cause: str, label: str = "") -> No
 
 
 def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **details: Any) -> None:
-    """It has just ended. The details are `label`, `reason`, `waited` and `graph_breaks`."""
+    """Note a compile or tuning that has just ended. The details are `label`, `reason`, `waited` and `graph_breaks`."""
     event: Event = {
         "kind": kind,
         "name": name,
@@ -139,12 +139,12 @@ def _keep(event: Event) -> None:
 
 
 def gist(text: str) -> str:
-    """torch's messages go on with hints and stacks."""
+    """Shorten one of torch's messages to its first paragraph, without the hints and stacks that follow."""
     return " ".join(re.split(r"\n\s*\n|\n\s*Hint:", text.strip(), maxsplit=1)[0].split())[:400]
 
 
 def first_guard(reasons: str) -> str:
-    """Of dynamo's text for a recompile, without the compile's id and the stack."""
+    """Take the failed guard from dynamo's text for a recompile, without the compile's id and the stack."""
     return re.sub(r"^[\w!]+(/\w+)+: ", "", reasons.partition("\nUser stack trace")[0].strip()[:500]) or "first call"
 
 
@@ -160,7 +160,7 @@ def note_variant(function: str, label: str, owner: int, cause: str, of_limit: tu
     kind = kind_of_guard(cause)
     if cause != "first call" and (kind in known.guards or len(known.guards) < _MOST_OF_A_FUNCTION):
         known.guards[kind] = cause, known.guards.get(kind, ("", 0))[1] + 1
-        # If this process has not compiled it before, the main thread of the process that forked it has.
+        # If this process has no earlier compile of it, assume that its parent compiled it on the main thread.
         if (known.threads or {threading.main_thread().ident}) != {threading.get_ident()}:
             known.across_threads.add(kind)
     if len(known.threads) < _MOST_OF_A_FUNCTION:
@@ -175,7 +175,7 @@ def note_break(function: str, place: str, reason: str) -> None:
 
 
 def kind_of_guard(guard: str) -> str:
-    """Its text without comments and numbers. But a size of 1 is compiled apart, and so is a cause of its own."""
+    """Drop a guard's comment and numbers. A size of 1 stays, since torch compiles that size separately."""
     return re.sub(r"(expected 1,|actual 1\b)|\d+", lambda match: match[1] or "N", guard.partition("#")[0])
 
 

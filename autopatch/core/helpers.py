@@ -15,7 +15,7 @@ FOREIGN_POOL = getattr(concurrent.futures, "InterpreterPoolExecutor", None) or (
 
 
 def follow_helpers(edits: Edits) -> None:
-    """Each patch that opens a Scope, or takes a Hold, calls this."""
+    """Make scopes reach helper threads. Each patch that opens a Scope, or takes a Hold, calls this."""
     edits.share(helpers)
 
 

@@ -1,4 +1,4 @@
-"""Locks that survive Ctrl-C, `fork` and gevent. docs/how-it-works.md has the order in which to take them.
+"""Locks that survive Ctrl-C, `fork` and gevent. docs/contributing/how-it-works.md has the order in which to take them.
 
 A lock is used in one of two ways: its `guard` around a few lines of our own, or a Hold around other people's code.
 Each is a `_thread.RLock`, which gevent leaves alone, and which is taken and released with no Python code in between.
@@ -21,7 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 SHORT_WAIT = 30.0  # seconds, where the holder may well be waiting for the waiter
-LONG_WAIT = 120.0  # where it is far more likely to be busy
+LONG_WAIT = 120.0  # seconds, where the holder is far more likely to be busy
 _MOST_HOLDERS = 30  # a waiter that others keep overtaking waits for at most this many deadlines
 _POLL = 0.02
 
@@ -32,10 +32,10 @@ def after_fork(action: Callable[[], object]) -> None:
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
-    """A forked child keeps it if the forking thread held it, and finds it free otherwise."""
+    """A re-entrant lock. A forked child keeps it if the forking thread held it, and finds it free otherwise."""
 
-    holder: Hold | None = None  # the latest
-    _is_owned: Callable[[], bool]  # by this thread. RLock has it
+    holder: Hold | None = None  # the latest Hold that has taken it
+    _is_owned: Callable[[], bool]  # RLock's own method, which says whether this thread holds it
 
     def __init__(self) -> None:
         _every_lock.add(self)
@@ -89,7 +89,7 @@ class Hold(Scope):
     def __init__(self, activity: Activity) -> None:
         super().__init__({})
         self.activity = activity
-        self.outwaited: set[int] = set()  # threads that gave up waiting for this. They may be helpers that we missed
+        self.outwaited: set[int] = set()  # threads that gave up waiting. They may be helpers that we did not recognise
         self.since = 0.0
         self._lock = _NEVER_HELD
 
@@ -107,7 +107,7 @@ class Hold(Scope):
             here.scopes = still_open(here.scopes)
 
     def acquire(self, lock: Lock) -> bool:
-        """False if the wait has ended without the lock."""
+        """Return False if the deadline has passed and we do not have the lock."""
         outer = scope_value(lock)
         self._lock = lock if outer is None else outer.inner_lock()
         is_held = self._lock.acquire(False) or self._wait()
@@ -119,7 +119,7 @@ class Hold(Scope):
         return is_held
 
     def release(self) -> None:
-        """Before `run` ends."""
+        """Release the lock early, before `run` has ended."""
         self.run(tuple)
 
     def inner_lock(self) -> Lock:
@@ -129,7 +129,7 @@ class Hold(Scope):
     def _wait(self) -> bool:
         began = time.monotonic()
         while True:
-            holder = self._lock.holder or self  # none yet, for an instant
+            holder = self._lock.holder or self  # for an instant, a new lock has no holder yet
             deadline = self.activity.deadline(holder)
             if holder.values and (not deadline or self.thread in holder.outwaited):
                 return False
@@ -150,7 +150,7 @@ class Hold(Scope):
 
 
 def run_locked(lock: Lock, activity: Activity, function: Callable[[], T]) -> T:
-    """After the deadline, the function runs beside the holder, as on stock."""
+    """Call the function under the lock. After the deadline, call it without the lock, as stock would."""
     hold = Hold(activity)
 
     def acquire_and_call() -> T:
@@ -166,5 +166,5 @@ _flights_lock = Lock()
 
 @_flights_lock.guard
 def single_flight(key: Hashable) -> Lock:
-    """The lock of all who are doing one piece of work now. It is kept off their object, which stays picklable."""
+    """Return the lock for one piece of work. We do not store it on upstream's object, which must stay picklable."""
     return _flights.setdefault(key, Lock())

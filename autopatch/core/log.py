@@ -27,12 +27,12 @@ def reset(*, be_strict: bool, show_info: bool) -> None:
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal, whatever the user's program or file had in it."""
+    """Escape line breaks and control characters, so that the user's text cannot steer a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def shows_info() -> bool:
-    """Only by our own logger's level. Many programs set the root logger to INFO, and have not asked for our lines."""
+    """Only our own logger's level counts. Many programs set the root logger to INFO, and do not want our lines."""
     return logging.NOTSET < logger.level <= logging.INFO
 
 
@@ -51,21 +51,21 @@ def warn_once(message: str, topic: Hashable = None) -> None:
 
 
 def suspect(message: str, topic: Hashable = None) -> None:
-    """A warning, or an error under AUTOPATCH_STRICT."""
+    """Warn once, or raise under AUTOPATCH_STRICT."""
     if strict:
         raise AutopatchError(message)
     warn_once(message, topic)
 
 
 def defer(message: str) -> None:
-    """An error found during an import, where raising would leave torch half-loaded for good."""
+    """Log an error now and raise it later. Raising during an import would leave torch half-loaded for good."""
     if message not in _deferred:
         _deferred.append(message)
         logger.error("autopatch: %s", message)
 
 
 def suspect_later(message: str) -> None:
-    """`suspect`, for use during an import."""
+    """Do what `suspect` does, but in a way that is safe during an import."""
     (defer if strict else warn_once)(message)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 
 def start_native_thread(function: Callable[[], object]) -> None:
-    """Not a `threading.Thread`: programs count and join those. Not a greenlet either, which needs its starter's hub."""
+    """Start a bare thread. Programs count and join each `threading.Thread`, and a greenlet would need gevent's hub."""
     start = _thread.start_new_thread
     if monkey := sys.modules.get("gevent.monkey"):
         start = monkey.get_original("_thread", "start_new_thread")

@@ -76,7 +76,7 @@ def _variables_now() -> dict[str, str]:
 
 
 def changed_variables() -> dict[str, str]:
-    """Those that have been set since, as `load_dotenv()` and notebooks do."""
+    """Return the variables that were set after we read them, as by `load_dotenv()` or in a notebook."""
     if current is NOT_READ or not current.enabled:
         return {}
     return {name: value for name, value in _variables_now().items() if value != as_read.get(name)}

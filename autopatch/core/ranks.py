@@ -60,12 +60,12 @@ def stated_on_host() -> int | None:
 
 
 def starts_ranks_as_its_children() -> bool:
-    """As torchrun and DeepSpeed do. Such ranks have only the CPUs that their launcher has."""
+    """This is true of torchrun and DeepSpeed. Their ranks have only the CPUs that the launcher itself has."""
     return _launcher().rank == "RANK" and _launcher().ranks_on_host in os.environ
 
 
 def on_host() -> int:
-    """Where no launcher says, a guess: the world, but at most eight."""
+    """How many ranks share this host. If no launcher says so, we guess the whole world, up to eight."""
     if stated := stated_on_host():
         return stated
     return min(world_size(), 8)
@@ -77,7 +77,7 @@ def world_size() -> int:
 
 
 def spans_hosts() -> bool:
-    """As far as a launcher says."""
+    """Whether the launcher's variables show that the job has several hosts."""
     nodes = _number("SLURM_STEP_NUM_NODES") or _number("SLURM_JOB_NUM_NODES") or _number("SLURM_NNODES")
     stated = stated_on_host()
     if stated and world_size() > 1:
@@ -85,7 +85,7 @@ def spans_hosts() -> bool:
     return (nodes or 1) > 1
 
 
-# "rank,launcher's rank". It tells a rank's children, which have no process group, whose children they are.
+# A rank's children have no process group, so this variable tells them their parent's rank and its launcher's rank.
 HANDED_DOWN = "_AUTOPATCH_CACHE_RANK"
 
 
@@ -98,7 +98,7 @@ def own_or_parents_rank() -> int | None:
 
 
 def require_rank_for_mpmd() -> None:
-    """Not at import: a launcher imports torch too, and has no rank."""
+    """We cannot check this at import, since a launcher imports torch too, and has no rank."""
     if options.current.rank_mode == "mpmd" and own_or_parents_rank() is None:
         raise AutopatchError(
             "AUTOPATCH_RANKS=mpmd, but this process has no rank. Set AUTOPATCH_RANK, call init_process_group "
@@ -124,7 +124,7 @@ def check(chosen: options.Options) -> None:
 
 
 def _launcher() -> _Launcher:
-    """The innermost. If one program sets the variables of two, as `srun --mpi=pmix` does, the fuller set counts."""
+    """Find the innermost launcher. If it sets two sets of variables, as `srun --mpi=pmix` does, take the fuller."""
     present = [launcher for launcher in _LAUNCHERS if _number(launcher.rank) is not None]
     same = [launcher for launcher in present if _agrees(launcher, present[0])]
     found = max(same, key=lambda launcher: sum(name in os.environ for name in launcher), default=_Launcher())

@@ -1,7 +1,8 @@
-"""Per-thread state that helper threads share.
+"""Scopes and helpers.
 
-A trace, a compile or a tuning opens a scope. A program may hand part of it to another thread and wait for the answer,
-so threads started and pool tasks submitted inside the scope see its values too, until it closes.
+A scope holds the state of one trace, compile or tuning, which unrelated threads must not see. A program may hand part
+of that work to another thread and wait for the answer. So a thread that is started inside the scope, or a pool task
+that is submitted there, is called a helper, and sees the scope's values until it closes.
 
 Python runs a signal handler only at a call or a backward jump. So a `finally` here closes its scope by an assignment,
 before it calls anything, and Ctrl-C cannot leave one open. Python 3.10 also runs one as an exception enters a
@@ -43,7 +44,7 @@ class Scope:
                 here.scopes = still_open(here.scopes)
 
     def open(self) -> Scope:
-        """Only where upstream has separate calls to enter and to leave. Use `run` everywhere else."""
+        """Use this only where upstream has separate calls to enter and to leave. Use `run` everywhere else."""
         here.scopes = (self, *here.scopes)
         return self
 
@@ -67,7 +68,7 @@ def still_open(scopes: Scopes) -> Scopes:
 
 
 def own_scopes() -> Scopes:
-    """Those that this thread opened itself."""
+    """Return the scopes that this thread has opened itself, without those that it sees as a helper."""
     return tuple([scope for scope in here.scopes if scope.values and scope.is_mine()])
 
 
@@ -80,7 +81,7 @@ def scope_value(key: object, default: Any = None, among: Scopes | None = None) -
 
 
 def assign_scope_value(key: object, value: Any, current: Any, open_scopes: set[Scope]) -> None:
-    """For a global that upstream assigns, and later assigns back. In between, a scope of this thread holds it."""
+    """Stand in for a global that upstream assigns and later restores. Meanwhile, a scope of this thread holds it."""
     own = next((scope for scope in own_scopes() if key in scope.values), None)
     if own is None:
         if value != current:

@@ -19,7 +19,7 @@ CONFIG_MODULES = {
 
 
 def split_setting(name: str) -> tuple[str, str]:
-    """`dynamo.recompile_limit`, or its full name, as (config module, key)."""
+    """Split a name such as `dynamo.recompile_limit` into the config module's full name and the key."""
     for short, module in CONFIG_MODULES.items():
         for prefix in (f"{module}.", f"{short}.config.", f"{short}."):
             if name.startswith(prefix) and name != prefix:

@@ -15,7 +15,7 @@ _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EP
 
 
 def in_place_of(folder: str, error: OSError, variable: str) -> str:
-    """Raises the error again unless it says that the folder takes no more files, and another folder could."""
+    """Return the spare folder if the error says that this folder is full or read-only. Otherwise raise the error."""
     if error.errno not in _CANNOT_WRITE:
         raise error
     try:

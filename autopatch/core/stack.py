@@ -7,7 +7,7 @@ from types import FrameType
 
 
 def caller() -> FrameType:
-    """Of the function that asks. If C code such as `atexit` or gevent called it, there is none: then its own frame."""
+    """Return the frame that called the asking function. If C code such as `atexit` did, return the asker's own."""
     try:
         return sys._getframe(2)
     except ValueError:
@@ -15,7 +15,7 @@ def caller() -> FrameType:
 
 
 def outside_caller(*passed: str) -> FrameType | None:
-    """The nearest frame of neither autopatch nor these modules."""
+    """Return the nearest frame that belongs neither to autopatch nor to one of these modules."""
     frame: FrameType | None = sys._getframe(1)
     while frame and str(frame.f_globals.get("__name__")).startswith(("autopatch.", *passed)):
         frame = frame.f_back

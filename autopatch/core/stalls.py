@@ -20,7 +20,7 @@ def log_start(running: dict[str, Any]) -> None:
 
 
 def log_end(event: dict[str, Any]) -> None:
-    """Each event gives one record, so that a handler can count them. Beyond the rate, a stall is only INFO."""
+    """Log one record for each event, so that a handler can count them. Past the tenth in a minute, a stall is INFO."""
     ending = f"{event['outcome']} ({event['reason']})" if event["reason"] else event["outcome"]
     seconds = event["seconds"] + event["waited"]
     text = f"{_what(event)} took {seconds:.2f} s {_where(event)}: {ending}; cause: {event['cause']}"

@@ -13,7 +13,7 @@ from .edits import Edits
 
 
 def add_reference(native: object) -> None:
-    """For C++ code that drops a reference it never took, or whose destructor must not run even at exit."""
+    """Keep an object alive for good: C++ may drop a reference that it never took, or its destructor may do harm."""
     import ctypes
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
@@ -26,7 +26,7 @@ def pay_for_stash(state: object) -> None:
 
 
 def stash(name: str, state: object) -> None:
-    """Where autograd's threads find it. Use it sparingly on a thread that may end.
+    """Put an object in torch's thread-locals, where autograd's threads find it. Avoid it on a thread that may end.
 
     C++ drops it after the thread's end, and makes a thread state for that without the GIL. On Python 3.10,
     a child that is forked at that moment inherits the interpreter's lock for thread states, and hangs in `os.fork`.
@@ -42,7 +42,7 @@ def unstash(name: str) -> None:
 
 
 def swap_code(function: Any, donor: Any, edits: Edits) -> None:
-    """For a function that dynamo knows by identity and that modules import by name: a new one would miss both."""
+    """Change a function in place. Dynamo knows it by identity and modules import it by name, so a wrapper is missed."""
     stock = function.__code__
     function.__code__ = donor.__code__
     edits.changed.append((sys.modules[function.__module__], function.__name__))
@@ -50,7 +50,7 @@ def swap_code(function: Any, donor: Any, edits: Edits) -> None:
 
 
 def add_properties(instance: Any, edits: Edits, **members: Any) -> None:
-    """For one module or config entry whose attribute upstream assigns directly: only its class can see that."""
+    """Give one object a subclass with properties. That is the only way to see upstream assign its attributes."""
     stock = type(instance)
     instance.__class__ = type(stock.__name__, (stock,), members)
     edits.changed += [(instance, name) for name in members if not name.startswith("__")]
@@ -58,7 +58,7 @@ def add_properties(instance: Any, edits: Edits, **members: Any) -> None:
 
 
 def calling_from(frame: FrameType) -> Callable[..., Any]:
-    """A function that calls `(function, args, kwargs)` under that frame's module, file and line, for C warnings."""
+    """Make a caller that has this frame's module, file and line, so that warnings from C code name that line."""
     code = _CALL.replace(co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno or 0)
     return FunctionType(code, frame.f_globals)
 

@@ -25,7 +25,7 @@ class Span(NamedTuple):
     last: str = ""
 
     def holds(self) -> bool:
-        """For the release that is imported."""
+        """Whether the release that is imported lies in this span."""
         return release(self.first) <= release(loaded(self.library)) <= release(self.last or "999")
 
     def or_untested(self) -> None:

@@ -180,6 +180,6 @@ def _advice(probe: dict[str, str], patches: list[dict[str, str]]) -> str:
     elif patch["state"] == "declined":
         what_to_do = f"Patch {probe['patch']} declined ({patch['reason']}): upgrade autopatch, or use a tested version."
     else:
-        what_to_do = "Mend any problem above; if there is none, report this with the output of doctor --json."
+        what_to_do = "Fix any problem above. If there is none, report this with the output of doctor --json."
     detail = f" ({probe['detail']})" if probe["detail"] else ""
     return f"Failed: {probe['title']}{detail}. {what_to_do}"

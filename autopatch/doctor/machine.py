@@ -47,7 +47,7 @@ def _c_compiler() -> Iterator[str]:
 
 
 def _cache_folder(library: str, folder: str, variable: str) -> Iterator[str]:
-    """It leaves nothing behind."""
+    """Check that the folder can be written to, without leaving anything in it."""
     remedy = f"Set {variable} to a folder that this user can write to."
     if folder.startswith("~"):
         yield f"This user has no home folder, so {library} makes a folder named ~ for its cache. {remedy}"

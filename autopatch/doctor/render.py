@@ -26,7 +26,7 @@ def _painter(colour: bool) -> Callable[..., str]:
 
 def installation(findings: dict[str, Any], *, colour: bool) -> str:
     sections = [
-        ["The installation is in order." if findings["ok"] else "Something needs mending."],
+        ["The installation is in order." if findings["ok"] else "The installation has a problem."],
         _listing("Problems", findings["problems"]),
         _listing("Warnings", findings["warnings"]),
         _setup(findings, _painter(colour)),
@@ -40,7 +40,7 @@ def probes(findings: dict[str, Any], problems_shown: int, *, colour: bool) -> st
     sections = [
         _probes(findings["probes"], _painter(colour)),
         _listing("Problems", findings["problems"][problems_shown:]),
-        [verdict if findings["ok"] else "Something needs mending."],
+        [verdict if findings["ok"] else "There is a problem. See above for what to do."],
     ]
     return _join(sections)
 
@@ -67,7 +67,7 @@ def _setup(findings: dict[str, Any], paint: Callable[..., str]) -> Iterator[str]
 
 
 def _patches(patches: list[dict[str, str]], paint: Callable[..., str]) -> Iterator[str]:
-    """By state. A reason is shown only where a patch is needed and does not work."""
+    """List the patches by state. A reason is shown only where a patch is needed and does not work."""
     yield "Patches:"
     for state in ("declined", "bypassed", "disabled", "applied", "waiting", "not needed"):
         by_reason = defaultdict(list)

@@ -31,7 +31,7 @@ ALLOCATOR_KEYS = {
 
 
 def allocator_keys(torch_version: str) -> set[str] | None:
-    """None for a release that we have not read."""
+    """Return None for a release whose keys we do not know."""
     asked = release(torch_version)
     _, first, last = TESTED["torch"]
     if not release(first) <= asked <= release(last) or re.search(r"dev|a\d", torch_version):

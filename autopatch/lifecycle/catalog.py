@@ -14,7 +14,7 @@ from autopatch.core import options, versions
 
 class Step(NamedTuple):
     function: str  # in the patch's module, or as "submodule.function". With a leading dot, under `autopatch.patches`
-    modules: tuple[str, ...]  # it runs once all of these have, and gets the first
+    modules: tuple[str, ...]  # the function runs once all of these are imported, and gets the first
 
 
 class Mode(NamedTuple):
@@ -32,14 +32,14 @@ class Patch(NamedTuple):
     folder: str  # under `autopatch.patches`
     purpose: str
     steps: tuple[Step, ...]
-    needed: versions.Span | Mode | None = None  # if not always. Elsewhere its code is not even loaded
+    needed: versions.Span | Mode | None = None  # None means always. A patch that is not needed is not loaded
     requires: str | None = None
     is_opt_in: bool = False  # it has to guess, so it needs AUTOPATCH_ENABLE
     tested_only: bool = False  # it depends on upstream's control flow, so it stands aside on an untested release
-    honours: Mode | None = None  # if it stands aside while this is on, the user must hear of it
+    honours: Mode | None = None  # if the patch stands aside while this mode is on, we warn
 
     def why_disabled(self, chosen: options.Options) -> str:
-        """Empty if it is not."""
+        """Return the reason, or an empty string if the patch is not disabled."""
         if self.name in chosen.disable:
             return "named in AUTOPATCH_DISABLE"
         if self.is_opt_in and self.name not in chosen.enable:
@@ -47,7 +47,7 @@ class Patch(NamedTuple):
         return ""
 
     def why_not_needed(self) -> str:
-        """Empty if it is needed. Ask once its targets are imported."""
+        """Return the reason, or an empty string if the patch is needed. Its targets must be imported by now."""
         if isinstance(self.needed, Mode) and not self.needed.is_on():
             return f"only needed {self.needed}"
         if isinstance(self.needed, versions.Span) and not self.needed.holds():

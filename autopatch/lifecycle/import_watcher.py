@@ -50,7 +50,7 @@ class _Loader:
 
 
 def exec_watched_module(loader: Any, module: Any) -> None:
-    """The module is left with its real loader."""
+    """Run the module with its real loader, and then apply the patches that were waiting for it."""
     module.__loader__ = loader
     module.__spec__.loader = loader
     loader.exec_module(module)

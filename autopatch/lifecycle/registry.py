@@ -18,7 +18,7 @@ from .catalog import PATCHES, Patch, Step
 
 State = Literal["applied", "not needed", "waiting", "disabled", "declined", "bypassed"]
 
-_lock = Lock()  # no step imports any of torch or Triton, so its holder waits for no import that wants it
+_lock = Lock()  # steps import no part of torch or Triton, so this lock cannot deadlock with an import
 
 
 class PatchStatus(NamedTuple):
@@ -152,7 +152,7 @@ def reconsider() -> None:
 def unhonoured() -> list[str]:
     """A message for each pin or mode that the user has asked for, and whose patch stands aside."""
     return [
-        f"patch {name} stands aside ({progress.reason}), so this has no effect there: {mode.text}"
+        f"patch {name} stands aside ({progress.reason}), so it cannot honour {mode.text}"
         for name, progress in list(_progress.items())
         if progress.state == "declined" and (mode := progress.patch.honours) and mode.is_on()
     ]

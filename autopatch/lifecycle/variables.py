@@ -38,7 +38,7 @@ def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 
 def unknown_patches(chosen: Options) -> list[str]:
-    """These are no errors, since one setting often serves machines with different versions of autopatch."""
+    """These are only warnings, since one setting often serves machines with different versions of autopatch."""
     return [
         f"{variable} names {name}, but this autopatch has no such patch.{did_you_mean(name, NAMES)}"
         for variable, names in (("AUTOPATCH_ENABLE", chosen.enable), ("AUTOPATCH_DISABLE", chosen.disable))

@@ -1,4 +1,4 @@
-"""Which config runs: pins, recording and agreement. Plain data in and out, through decide.py.
+"""Decides which config runs, through decide.py. A pin is a saved choice of config, which replaces the timing.
 
 This file only tells whether the user has asked for any of that. The rest loads if so.
 """

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 
 def look_up(launch: Launch) -> int | None:
-    """The place in `launch.valid` of the config that another rank has published."""
+    """Return the index in `launch.valid` of the config that another rank has published, if any."""
     return _place(launch, None)
 
 
 def publish(launch: Launch, config: Items) -> int | None:
-    """The same, if another rank was first with another config."""
+    """Publish our winner. If another rank was first with another config, return that one's index."""
     return _place(launch, config)
 
 

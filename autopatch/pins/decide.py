@@ -39,7 +39,7 @@ def pinned(launch: Launch) -> int | None:
 
 
 def choose(launch: Launch) -> Choice | None:
-    """None means: tune."""
+    """Return None if the launch must be tuned."""
     if (place := pinned(launch)) is not None:
         return Choice("pinned", [place])
     if options.current.unpinned == "first":
@@ -58,7 +58,7 @@ def publish(launch: Launch, winner: Items) -> int | None:
 
 
 def ask(choice: ChoiceKey, fits: Fits) -> Answer | None:
-    """None means: tune."""
+    """Return None if inductor must time this choice."""
     chosen = options.current
     if (config := in_force.answer(choice, fits)) is not None:
         return Answer("pinned", config)
@@ -88,7 +88,7 @@ def is_answered(choice: ChoiceKey, fits: Fits) -> bool:
 
 
 def tell(choice: ChoiceKey, winner: Items, fits: Fits) -> Items:
-    """What to go on with. Later choices depend on this answer, so a recording follows what its file has already."""
+    """Return the config to go on with. Later choices depend on it, so a recording follows what its file has already."""
     agreed = agreement.publish_answer(choice, winner, fits) or winner
     recorded = _record_answer(choice, agreed)
     follows_file = recorded != agreed and options.current.rank_mode != "spmd" and fits(recorded)

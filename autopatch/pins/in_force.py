@@ -48,7 +48,7 @@ pins.exist = _exist
 
 
 def digest() -> str:
-    """The same wherever the same pins are in force."""
+    """Return a text that is equal in all processes that have the same pins."""
     return _digest_of_files + _digest([*from_code.pins.values(), *by_function.values()])
 
 

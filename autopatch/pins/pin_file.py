@@ -61,7 +61,7 @@ def read_text(path: str) -> str:
 
 
 def _without_half_a_pin(data: bytes) -> bytes:
-    """A killed writer, a full disk or a write under way may leave one at the end of a file that is appended to."""
+    """Drop half a pin at the end of a recording, as left by a killed writer, a full disk or a write under way."""
     last = data.rfind(b"\n\n[")
     if last < APPENDED_FROM or not data.startswith(MARK.encode()):
         return data
@@ -186,7 +186,7 @@ def parse_items(table: Any, field: str) -> Items:
 
 
 def render(pins: Sequence[Pin]) -> str:
-    """Sorted, and one line to a field, so that files diff well. In the oldest format that holds them."""
+    """Write the pins in the oldest format that holds them. They are sorted, so that files compare well."""
     version = max((pin.version for pin in pins), default=1)
     return f"version = {version}\n" + "".join(sorted(map(render_pin, pins), key=_selector_lines))
 

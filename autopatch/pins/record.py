@@ -115,7 +115,7 @@ def _replace(path: str, pins: list[Pin]) -> None:
 def _sort() -> None:
     while _unsorted:
         path = _unsorted.pop()
-        with suppress(OSError, AutopatchError), _locked(path):  # unsorted, it is as good
+        with suppress(OSError, AutopatchError), _locked(path):  # the file works unsorted too
             if pins := _recorded(path):
                 _replace(path, pins)
 

@@ -34,7 +34,7 @@ class Connection:
         self.failed = False
 
     def call(self, operation: Callable[[Any], T]) -> T | None:
-        """The operation's result; None once the store has failed."""
+        """Return the operation's result, or None once the store has failed."""
         if self.failed:
             return None
         outcome: list[Any] = []
@@ -63,7 +63,7 @@ class Connection:
         return None
 
     def _knock(self) -> None:
-        """Without a server, torch's client fills stderr, and aborts the process if it gives up during exit."""
+        """Wait for the server first. Without one, torch's client fills stderr, and can abort the process at exit."""
         while self._address:
             try:
                 return socket.create_connection(self._address).close()
@@ -154,7 +154,7 @@ def serve(distributed: Any) -> None:
 
 
 def _listen(host: str, port: int | None) -> socket.socket | None:
-    """On one address of that name. TCPStore itself would listen on every interface."""
+    """Listen on one address of that host. TCPStore itself would listen on every interface."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except OSError:

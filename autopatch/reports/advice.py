@@ -32,7 +32,7 @@ def name_of(row: dict[str, Any]) -> str:
 
 
 def is_shared_by_layers(row: dict[str, Any]) -> bool:
-    """Then a higher limit only buys more graphs."""
+    """Whether many layers of one class use up the function's limit. A higher limit would only add more graphs."""
     return _is_shared(row) and len(row["labels"]) == 1
 
 
@@ -58,11 +58,11 @@ def _for_function(row: dict[str, Any]) -> Iterator[str]:
     # One thread that switches between training and validation needs both variants, and no advice.
     if any(cause["across_threads"] and _MODE.search(cause["guard"]) for cause in row["causes"]):
         yield (
-            "A call had another grad, inference or autocast mode than an earlier one. Those modes are per thread, "
+            "Two threads called it with different grad, inference or autocast modes. Those modes are per thread, "
             "so enter them in the function that serves a request, and warm up through that function."
         )
     if any(map(_SIZE_ONE.search, sizes)):
-        yield "A size was 1 in some calls, and torch compiles that size apart. Warm up with 1 and with a larger size."
+        yield "torch compiles separately for a size of 1. Warm up with 1 and with a larger size."
     if any(not _SIZE_ONE.search(guard) for guard in sizes):
         yield "A size varies. Compile with dynamic=True, or warm up with each size."
 
@@ -86,7 +86,7 @@ def _for_specialization(row: dict[str, Any]) -> Iterator[str]:
         )
     elif row["change"] == "integer" and row["stalls"]:
         yield (
-            f"Triton compiles apart for {name} = 1 and for multiples of 16. "
+            f"Triton compiles separately for {name} = 1 and for multiples of 16. "
             f'Decorate the kernel with @triton.jit(do_not_specialize=["{name}"]).'
         )
     elif row["change"] == "alignment" and row["stalls"]:

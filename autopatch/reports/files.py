@@ -111,7 +111,7 @@ def _owner(path: str | None) -> tuple[object, object, object]:
 
 @contextmanager
 def _locked(folder: str) -> Iterator[None]:
-    """The folder itself, so that no lock file lies among the reports. Unlocked, a later write mends a clash."""
+    """Lock the folder itself, so that no lock file lies among the reports. A later write corrects any clash."""
     with ExitStack() as steps:
         with suppress(ImportError, OSError):
             import fcntl

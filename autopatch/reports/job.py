@@ -144,7 +144,7 @@ def _slowest_first(table: dict[str, Counter[str]], title: str, count: str, secon
 
 
 def _variables(job: _Job, hits: list[dict[str, Any]], recompiles: list[dict[str, Any]]) -> dict[str, str]:
-    """None that is set like this already."""
+    """Suggest variables for the next run, leaving out those that have that value already."""
     layers = {row["function"] for row in recompiles if advice.is_shared_by_layers(row)}
     variables = {}
     for hit in sorted(hits, key=lambda hit: hit["suggested"]):  # so the highest stays

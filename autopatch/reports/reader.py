@@ -12,7 +12,7 @@ _LARGEST_FILE = 64 * 1024 * 1024
 
 
 class _Number(NamedTuple):
-    """Beyond these bounds it was not measured, and advice from it would be invented."""
+    """A number and its bounds. We cannot have measured a value beyond them, so we give no advice from it."""
 
     types: tuple[type, ...]
     least: float

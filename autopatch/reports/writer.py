@@ -23,7 +23,7 @@ _writing = Lock()
 
 
 class _Writer:
-    """One process's."""
+    """Keeps one process's report file up to date."""
 
     def __init__(self) -> None:
         self.is_stale = False

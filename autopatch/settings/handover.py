@@ -9,7 +9,7 @@ from .store import Block, Frozen, Override, Overrides, View, current, set_view, 
 
 
 def for_thread(view: View) -> View:
-    """Its starter's overrides, each until its block ends."""
+    """Make a new thread's view. It has each override of its starter, until that override's block ends."""
     inherited = view.inherited
     if view.task is not None:  # the task keeps them beyond their blocks, and so does a thread of the task's
         inherited = {setting: _until_task_ends(override, view.task) for setting, override in inherited.items()}
@@ -23,7 +23,7 @@ def _until_task_ends(override: Override, task: Block) -> Override:
 
 
 def for_task(view: View) -> Overrides:
-    """Its submitter's overrides, as they are now."""
+    """Return the overrides that a pool task inherits: those that its submitter has right now."""
     return _inherited_now(view) | view.own if view.inherited else view.own
 
 
@@ -37,7 +37,7 @@ def _inherited_now(view: View) -> Overrides:
 def run_task(
     inherited: Overrides, frozen: Frozen | None, task: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """What the task assigns stays with the worker."""
+    """Run a pool task with its submitter's overrides. What the task assigns stays with the worker afterwards."""
     worker = current.get()
     view = View(worker.own, inherited, frozen, Block())
     try:
@@ -53,7 +53,7 @@ def run_task(
 
 
 def run_compile(carried: Overrides, compile_it: Callable[[], Any]) -> Any:
-    """It sees one set of values from start to end. `carried` ranks below the main thread's assignments."""
+    """Run a compile with one fixed set of values. The function's own limits, `carried`, rank below shared values."""
     before = current.get()
     overrides = {setting: found for setting in shared_as_seen(before).copy() if (found := setting.shared_in(before))}
     for setting, override in carried.items():
@@ -77,7 +77,7 @@ def run_compile(carried: Overrides, compile_it: Callable[[], Any]) -> Any:
 
 
 def _keep_users_changes(before: View, after: View) -> None:
-    """What torch wrote during the compile ends with it."""
+    """Keep what the user's code assigned during the compile, and drop what torch wrote."""
     own = after.own.copy()
     for setting, override in after.own.items():
         earlier = before.own.get(setting)

@@ -30,7 +30,7 @@ class Block:
     def __init__(self, patch: Callable[[], object] | None = None) -> None:
         self.has_ended = False
         self.patch = patch  # a weak reference. Once that patch is gone, nothing will end the block
-        self.replaced: dict[Setting, Override | None] = {}  # the context's own, from before
+        self.replaced: dict[Setting, Override | None] = {}  # the overrides that the context had before the block
 
 
 class Override:
@@ -49,7 +49,7 @@ class Override:
         self.kind = kind
         self.origin = origin  # its text is str(origin)
         self.block = block
-        self.below = below  # what an heir reads once the block has ended, or those from whom the draft is hidden
+        self.below = below  # what others read once the block has ended, or while this is a draft
         self.draft = draft  # see tasks.py
         self.covered = _NOTHING  # what the context read before. Assigning that again removes the override
         self.until = _NOTHING  # if set, the override holds only while this is the shared one
@@ -75,7 +75,7 @@ class View:
         self.own = own
         self.inherited = inherited  # from whoever started this thread or submitted this task
         self.frozen = frozen
-        self.task = task  # in a pool task or a compile, which keeps what it inherited even if a block ends
+        self.task = task  # set in a pool task or compile, which keeps inherited values after their block ends
 
 
 EMPTY = View({}, {}, None, None)
@@ -124,7 +124,7 @@ class Setting:
         return still_in_force(override) if view.task is None else override
 
     def assign(self, value: Any, origin: Any) -> None:
-        """An assignment by the user's code."""
+        """Handle an assignment by the user's code."""
         view = _get_view()
         own = view.own.get(self)
         if own is not None and is_in_open_patch(own):  # so it ends with that patch
@@ -151,7 +151,7 @@ class Setting:
         covered = own.covered if own is not None and has_override else self.read_in(view)
         if not self.same(value, covered):
             new.covered = covered
-        elif not self.same(value, self.read_in(view)):  # the restore of a save, change and restore
+        elif not self.same(value, self.read_in(view)):  # the worker is restoring a value that it had saved
             without = View(_with(view.own, self, None), view.inherited, view.frozen, view.task)
             if self.same(value, self.read_in(without)):
                 self.set_own(None)
@@ -160,7 +160,7 @@ class Setting:
         self.set_own(new)
 
     def assign_for_torch(self, value: Any) -> None:
-        """A write by torch's own code: it is never shared, and lasts until torch writes the old value back."""
+        """Handle a write by torch's own code. It is never shared, and lasts until torch writes the old value back."""
         view = _get_view()
         before = self.read_in(view)
         if self.same(value, before):
@@ -257,7 +257,7 @@ def shared_as_seen(view: View) -> Overrides:
 
 
 def fingerprint() -> object:
-    """It stays equal only as long as this context reads the same values."""
+    """Return an object that stays equal only as long as this context reads the same values."""
     view = _get_view()
     if view is EMPTY and not _with_drafts:
         return _shared_number
@@ -279,7 +279,7 @@ def still_in_force(override: Override | None) -> Override | None:
 
 
 def _skip_ended_blocks(override: Override | None) -> None:
-    """So that a chain of threads, each started inside a patch, does not keep all its ancestors' values."""
+    """Otherwise a chain of threads, each started inside a patch, would keep all of its ancestors' values alive."""
     while override is not None:
         override.below = still_in_force(override.below)
         override = override.below

@@ -29,7 +29,7 @@ class Draft:
 
 
 def current_task() -> Any:
-    """None on other threads, and outside a task."""
+    """Return the main thread's running task or greenlet. Return None on other threads, and outside a task."""
     if not is_main_thread():
         return None
     asyncio = sys.modules.get("asyncio")
@@ -48,7 +48,7 @@ def note_read(setting: Setting, value: Any) -> None:
 
 
 def assign(setting: Setting, value: Any, origin: Any) -> None:
-    """An assignment by the user's code, in a task or not."""
+    """Handle an assignment by the user's code. It becomes a draft only if this task has read the setting before."""
     task = current_task() if _saved else None
     saved = None if task is None else _saved.get(task, {}).get(setting)
     own = current.get().own.get(setting)

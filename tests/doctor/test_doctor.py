@@ -28,7 +28,9 @@ def test_help_and_version_import_no_torch(flag):
 @pytest.mark.slow
 def test_a_healthy_installation():
     findings = json.loads(run(*DOCTOR[:-1], "--json", AUTOPATCH_RECOMPILE_LIMIT=2).stdout)
-    assert (findings["ok"], findings["hook"]["active"], findings["problems"]) == (True, True, [])
+    assert findings["ok"]
+    assert findings["hook"]["active"]
+    assert findings["problems"] == []
     assert findings["options"] == {"AUTOPATCH_RECOMPILE_LIMIT": "2"}
     assert {"autopatch", "python", "torch", "triton"} <= findings["versions"].keys()
     assert {patch["state"] for patch in findings["patches"]} == {"applied", "not needed", "disabled"}
@@ -48,11 +50,12 @@ def test_each_failure_is_followed_by_what_to_do_in_80_plain_columns():
     }
     child = run(*DOCTOR, check=False, **mistakes)
     text = " ".join(child.stdout.split())
-    assert (child.returncode, "\x1b" in child.stdout) == (1, False)
+    assert child.returncode == 1
+    assert "\x1b" not in child.stdout
     assert max(map(len, child.stdout.splitlines())) <= 80
     for advice in ("take it out of AUTOPATCH_DISABLE", "mean dynamo.verbose?", "mean pinned_num_register_threads?"):
         assert advice in text
-    assert text.startswith("Something needs mending.") and "no C++ compiler at /nonexistent/g++" in text
+    assert text.startswith("The installation has a problem.") and "no C++ compiler at /nonexistent/g++" in text
 
 
 @pytest.mark.slow
@@ -69,7 +72,8 @@ def test_on_a_terminal_without_site(no_color):
     with suppress(OSError):
         while chunk := os.read(ours, 4096):
             shown += chunk
-    assert (child.wait(), b"\x1b[" in shown) == (1, not no_color)
+    assert child.wait() == 1
+    assert (b"\x1b[" in shown) == (not no_color)
     assert b"Drop -S" in b" ".join(shown.split())
 
 
@@ -92,10 +96,8 @@ def test_what_keeps_this_machine_from_compiling_is_named_with_its_remedy(variabl
         del os.environ["TRITON_CACHE_DIR"]
     os.environ[variable] = path = f"{tmp_path}/a-file/below"
     (warning,) = machine.findings()
-    assert (path in warning, f"set {variable.replace('HOME', 'TRITON_CACHE_DIR')} to".lower() in warning.lower()) == (
-        True,
-        True,
-    )
+    assert path in warning
+    assert f"set {variable.replace('HOME', 'TRITON_CACHE_DIR')} to".lower() in warning.lower()
 
 
 @pytest.mark.harmless

@@ -29,7 +29,8 @@ def test_any_import_order_is_quiet_and_loads_no_more_than_stock(imports):
     """
     child = python(code, "-W", "error::ImportWarning")
     loaded, found = map(eval, child.stdout.splitlines())
-    assert ("autopatch" in child.stderr, "declined" in found.values()) == (False, False)
+    assert "autopatch" not in child.stderr
+    assert "declined" not in found.values()
     assert loaded == ["torch" in imports, "dynamo" in imports, "triton" in imports]
     assert found["autotune-lock"] == ("applied" if loaded[2] else "waiting")
     assert found["compile-once"] == ("applied" if loaded[1] else "waiting")
@@ -89,10 +90,15 @@ def test_uninstall_undoes_every_change():
 def test_after_uninstall_the_caller_keeps_its_settings_and_all_still_works():
     config.recompile_limit, kernel = 84, tuned()
     function = torch.compile(new_function(), backend="eager", dynamic=False)
-    assert (on_thread(lambda: config.recompile_limit), kernel.run(None, 1), function(torch.ones(1))) == (84, 32, 2)
+    assert on_thread(lambda: config.recompile_limit) == 84
+    assert kernel.run(None, 1) == 32
+    assert function(torch.ones(1)) == 2
     autopatch.uninstall()
-    assert (config.recompile_limit, contextvars.Context().run(lambda: config.recompile_limit)) == (84, 8)
-    assert (kernel.run(None, 1), kernel.run(None, 2), function(torch.ones(2)).tolist()) == (32, 32, [2, 2])
+    assert config.recompile_limit == 84
+    assert contextvars.Context().run(lambda: config.recompile_limit) == 8
+    assert kernel.run(None, 1) == 32
+    assert kernel.run(None, 2) == 32
+    assert function(torch.ones(2)).tolist() == [2, 2]
 
 
 @pytest.mark.slow

@@ -60,7 +60,9 @@ def test_with_any_patches_disabled_or_declined_the_rest_work_and_uninstall_leave
     def all_works():
         function, kernel = torch.compile(new_function(), backend="aot_eager", dynamic=False), tuned()
         assert on_thread(function, torch.ones(1)) == torch.fx.symbolic_trace(new_function())(1) == 2
-        assert (kernel.run(None, 1), kernel.run(None, 1), len(kernel.timed)) == (32, 32, 3)
+        assert kernel.run(None, 1) == 32
+        assert kernel.run(None, 1) == 32
+        assert len(kernel.timed) == 3
         return kernel
 
     rng, on_undo, edits.Edits.on_undo = random.Random(seed), edits.Edits.on_undo, decline_some_midway
@@ -78,7 +80,9 @@ def test_with_any_patches_disabled_or_declined_the_rest_work_and_uninstall_leave
     autopatch.uninstall()
     after = everything_patchable()
     assert {key[1] for key in changed if before.get(key) is not after.get(key)} <= {"SKIP_DIRS_RE"}
-    assert (kernel.run(None, 2), bool(changed), all_works().nargs) == (32, True, None)
+    assert kernel.run(None, 2) == 32
+    assert bool(changed)
+    assert all_works().nargs is None
 
 
 def test_a_changed_signature_declines():
@@ -95,7 +99,9 @@ def test_on_untested_releases_mirroring_patches_stand_aside_and_only_a_limit_hit
     assert declined >= {"compile-once", "fx-turns", "stance-blocks", "cudagraph-sharing", "autotune-fast-path"}
     assert not declined & {"settings-store", "settings-env", "autotune-lock", "triton-allocator", "triton-cache-io"}
     function = torch.compile(new_function(), backend="eager")
-    assert (function(torch.ones(1)), tuned().run(None, 1), messages(caplog)) == (2, 32, [])
+    assert function(torch.ones(1)) == 2
+    assert tuned().run(None, 1) == 32
+    assert messages(caplog) == []
     function(torch.ones(1, 1))
     assert "compile-once stands aside (not tested with torch 2.99.0)" in messages(caplog)[0]
 

@@ -53,4 +53,5 @@ def test_imports():
         print(importlib.reload(torch.compiler).is_compiling(), torch.compile(abs, backend="eager")(-torch.ones(1)))
     """
     stock, ours = (python(code, AUTOPATCH=on) for on in (0, 1))
-    assert (ours.stdout, ours.stderr) == (stock.stdout, stock.stderr)
+    assert ours.stdout == stock.stdout
+    assert ours.stderr == stock.stderr

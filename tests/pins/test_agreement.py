@@ -87,7 +87,8 @@ def test_the_loser_of_the_race_adopts_before_its_first_launch(file_store):
     loser = Task(kernel.run, None, 1)
     with pause:
         assert fork(as_rank, 2, file_store)() == ({1: 64}, 3)
-    assert (loser.result(), len(timer.timed)) == (64, 3)
+    assert loser.result() == 64
+    assert len(timer.timed) == 3
 
 
 def test_agreement_is_per_source_grid_key_dtype_and_device(file_store, monkeypatch):
@@ -112,7 +113,8 @@ def test_pins_come_first_and_warm_launches_leave_the_store_alone(file_store):
     assert adopting.run(None, 1) == 64
     stores.connection = None
     autopatch.pin(pinned, B=16)
-    assert (pinned.run(None, 1), adopting.run(None, 1)) == (16, 64)
+    assert pinned.run(None, 1) == 16
+    assert adopting.run(None, 1) == 64
 
 
 def test_a_winner_that_this_rank_prunes_is_not_used(file_store, caplog):
@@ -181,7 +183,8 @@ def test_without_rank_zero_a_rank_prints_one_line_and_ends_well(at_first):
     port = free_port()
     variables = {"AUTOPATCH_STORE": f"tcp://127.0.0.1:{port}", "AUTOPATCH_RANK": 1}
     child = call(tune_as_rank_zero_goes, {"port": port, "at_first": at_first}, "-Wignore", **variables)
-    assert (child.stdout, ["tunes alone" in line for line in child.stderr.splitlines()]) == ("32\n", [True])
+    assert child.stdout == "32\n"
+    assert ["tunes alone" in line for line in child.stderr.splitlines()] == [True]
 
 
 def join_group(method):
@@ -194,7 +197,8 @@ def test_before_a_process_group_and_after_it_is_made_again(kind, file_store, cap
     assert [tuned().run(None, key) for key in (8, 9)] == [32, 32]
     for favourite in (16, 64):
         join_group(file_store if kind == "file" else f"tcp://127.0.0.1:{free_port()}")
-        assert (tuned(timer=Timer(favourite)).run(None, 1), tuned().run(None, 1)) == (favourite, favourite)
+        assert tuned(timer=Timer(favourite)).run(None, 1) == favourite
+        assert tuned().run(None, 1) == favourite
         dist.destroy_process_group()
     assert ["there is no process group" in message for message in messages(caplog)] == [True]
 
@@ -205,7 +209,9 @@ def test_the_applications_own_wait_on_the_store_does_not_block_us(caplog):
     store = dist.distributed_c10d._get_default_store()
     other_client = store.clone()
     waiting = Task(lambda: store.wait(["go"])).until_blocked()
-    assert (tuned(timer=Timer(16)).run(None, 1), tuned().run(None, 1), messages(caplog)) == (16, 16, [])
+    assert tuned(timer=Timer(16)).run(None, 1) == 16
+    assert tuned().run(None, 1) == 16
+    assert messages(caplog) == []
     other_client.set("go", "")
     waiting.result()
 

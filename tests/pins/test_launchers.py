@@ -29,7 +29,9 @@ def tune_as_a_rank(folder):
 
 def assert_two_ranks_agreed(folder):
     first, second = sorted(path.name.split() for path in folder.glob("1 *"))
-    assert (first[1:4], second[1:4], first[4]) == (["0", "2", "2"], ["1", "2", "2"], second[4])
+    assert first[1:4] == ["0", "2", "2"]
+    assert second[1:4] == ["1", "2", "2"]
+    assert first[4] == second[4]
 
 
 @pytest.mark.slow
@@ -81,7 +83,9 @@ def test_a_name_with_only_an_ipv6_address():
 
 def test_a_step_that_is_larger_than_the_preserved_job_size():
     restart(AUTOPATCH_RANKS="spmd", SLURM_PROCID=5, SLURM_NTASKS=2, SLURM_STEP_NUM_TASKS=8)
-    assert (ranks.rank(), ranks.world_size(), states()["rank-store"]) == (5, 8, "applied")
+    assert ranks.rank() == 5
+    assert ranks.world_size() == 8
+    assert states()["rank-store"] == "applied"
 
 
 UNDER_SRUN = {"SLURM_PROCID": 0, "SLURM_NTASKS": 1, "SLURM_STEP_NUM_TASKS": 1, "SLURM_STEP_TASKS_PER_NODE": 1}
@@ -102,4 +106,6 @@ EIGHT_TASKS = {"SLURM_NTASKS": 8, "SLURM_STEP_NUM_TASKS": 8, "SLURM_STEP_TASKS_P
 )
 def test_all_three_numbers_come_from_one_launcher(variables, rank, world_size, on_host):
     restart(**variables)
-    assert (ranks.rank(), ranks.world_size(), ranks.on_host()) == (rank, world_size, on_host)
+    assert ranks.rank() == rank
+    assert ranks.world_size() == world_size
+    assert ranks.on_host() == on_host

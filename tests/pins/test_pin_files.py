@@ -113,7 +113,9 @@ def test_an_error_names_the_file_and_the_pin(tmp_path, content, complaint):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     child = check(path)
-    assert (child.returncode, child.stdout, len(child.stderr.splitlines())) == (1, "", 1)
+    assert child.returncode == 1
+    assert child.stdout == ""
+    assert len(child.stderr.splitlines()) == 1
     assert str(path) in child.stderr
     assert complaint in child.stderr
 
@@ -121,7 +123,8 @@ def test_an_error_names_the_file_and_the_pin(tmp_path, content, complaint):
 def test_check_accepts_a_good_file(tmp_path):
     (path := tmp_path / "pins.toml").write_text(VERSION_1, encoding="utf-8")
     child = check(path)
-    assert (child.returncode, child.stdout) == (0, f"{path}: valid, 2 pins\n")
+    assert child.returncode == 0
+    assert child.stdout == f"{path}: valid, 2 pins\n"
 
 
 def launch(n):

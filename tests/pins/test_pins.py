@@ -42,7 +42,8 @@ def test_a_pin_takes_the_first_config_that_has_its_values():
     kernel = tuned()
     kernel.configs = [triton.Config({"B": b}, num_warps=warps) for warps in (4, 8) for b in (16, 32)]
     autopatch.pin(kernel, num_warps=8)
-    assert (kernel.run(None, 1), kernel.best_config is kernel.configs[2]) == (16, True)
+    assert kernel.run(None, 1) == 16
+    assert kernel.best_config is kernel.configs[2]
 
 
 @pytest.mark.parametrize("way", ["name", "wildcard", "heuristics"])
@@ -71,7 +72,8 @@ def up_to_n(configs, arguments, **kwargs):
 def test_the_kernels_own_pruning_outranks_a_pin(use_pins, caplog):
     use_pins(f'kernel = "{KERNEL}"; config = {{ B = 64 }}')
     kernel = tuned(prune_configs_by={"early_config_prune": up_to_n})
-    assert (kernel.run(None, 64), kernel.run(None, 40)) == (64, 32)
+    assert kernel.run(None, 64) == 64
+    assert kernel.run(None, 40) == 32
     assert ["pruning rules it out" in message for message in messages(caplog)] == [True]
 
 
@@ -115,7 +117,8 @@ def test_a_pin_holds_for_a_subclass_that_prunes_or_times_by_itself(overridden):
     kernel = tuned()
     kernel.__class__ = type("Own", (type(kernel),), {overridden: own[overridden]})
     autopatch.pin(kernel, B=64)
-    assert (kernel.run(None, 1), kernel.timed) == (64, [])
+    assert kernel.run(None, 1) == 64
+    assert kernel.timed == []
 
 
 def test_unpinned_first_takes_the_first_config_that_can_run():
@@ -126,7 +129,9 @@ def test_unpinned_first_takes_the_first_config_that_can_run():
 
     restart(AUTOPATCH_UNPINNED="first")
     kernel = tuned(too_big_below_32, Timer(favourite=64))
-    assert (kernel.run(None, 1), kernel.run(None, 1), kernel.timed) == (32, 32, [])
+    assert kernel.run(None, 1) == 32
+    assert kernel.run(None, 1) == 32
+    assert kernel.timed == []
     with pytest.raises(triton.OutOfResources):
         kernel.run(None, -1)
 
@@ -163,7 +168,8 @@ def test_a_recorded_run_replays_bit_for_bit(tmp_path):
 
     both = {"AUTOPATCH_RECORD": tmp_path / "pins.toml", "AUTOPATCH_PINS": tmp_path / "pins.toml"}
     recorded, replayed, alone = result(16, **both), result(256, **both), result(256)
-    assert (recorded[1], replayed[1]) == ("3", "0")
+    assert recorded[1] == "3"
+    assert replayed[1] == "0"
     assert recorded[0] == replayed[0] != alone[0]
 
 

@@ -33,7 +33,8 @@ def answer_for(program):
 def assert_advice_works(words, before, after):
     """Each program returns how often it stalled where it should not have."""
     (stalls, summary, text), (stalls_after, _, _) = answer_for(before), answer_for(after)
-    assert (stalls > 0, stalls_after) == (True, 0)
+    assert stalls > 0
+    assert stalls_after == 0
     assert [words in row["advice"] for row in summary["advice"]] == [True], text
     assert words in text and "No variable to set" not in text
     return summary
@@ -152,7 +153,9 @@ def test_no_variable_is_advised_that_is_set_like_that_already(late, tmp_path, mo
         tuned().run(None, 1), rows(*range(2, 12))(torch.compile(nn.ReLU(), backend="eager", dynamic=False))
 
     _, summary, text = answer_for(run)
-    assert (len(summary["limit_hits"]), summary["variables"], "too late" in text) == (1, {}, late)
+    assert len(summary["limit_hits"]) == 1
+    assert summary["variables"] == {}
+    assert ("too late" in text) == late
 
 
 def test_one_thread_that_trains_and_validates_gets_no_advice_about_requests():

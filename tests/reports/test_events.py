@@ -37,7 +37,9 @@ def test_an_event_says_when_who_why_and_how_it_ended_and_warm_calls_add_none():
         *[("tuning", "MainThread", "tuned")] * 2,
     ]
     first, second, third, fourth = (cause for (cause,) in found("cause"))
-    assert (first, third, fourth) == ("first call", "first call", "new key: n=2")
+    assert first == "first call"
+    assert third == "first call"
+    assert fourth == "new key: n=2"
     assert "size mismatch at index 0. expected 2, actual 3" in second
     assert all(
         began <= start + 0.001 and start + seconds <= time.time() for start, seconds in found("start", "seconds")
@@ -60,7 +62,9 @@ def test_the_latest_and_the_slowest_are_kept():
     for n in range(1500):
         kernel.run(None, n)
     causes = [cause for (cause,) in found("cause")]
-    assert (len(causes) <= 1100, found("seconds")[0][0] > 0.05, causes[-1]) == (True, True, "new key: n=1499")
+    assert len(causes) <= 1100
+    assert found("seconds")[0][0] > 0.05
+    assert causes[-1] == "new key: n=1499"
 
 
 def looping(x):
@@ -97,14 +101,17 @@ def test_what_does_not_run_compiled_is_named_with_its_reason(function, options, 
         with contextlib.suppress(Exception):
             torch.compile(function, **options)(X)
     (row,), ((outcome, count, words),) = autopatch.report()["not_compiled"], expected
-    assert (row["outcome"], row["count"], row["function"].split()[0]) == (outcome, count, function.__name__)
+    assert row["outcome"] == outcome
+    assert row["count"] == count
+    assert row["function"].split()[0] == function.__name__
     assert words in row["reason"] and row["reason"]
 
 
 def test_a_graph_break_is_counted_and_an_empty_rest_is_no_alarm():
     torch.compile(broken_in_two, backend="eager")(X)
     report = autopatch.report()
-    assert (sum(function["graph_breaks"] for function in report["functions"]), report["not_compiled"]) == (1, [])
+    assert sum(function["graph_breaks"] for function in report["functions"]) == 1
+    assert report["not_compiled"] == []
 
 
 def test_a_tuning_that_fails_is_named():
@@ -142,7 +149,8 @@ def test_a_wrapper_gets_the_name_that_its_user_knows_and_nothing_is_kept_alive(m
     thing, x = make(), torch.ones(2)
     torch.compile(thing, backend="eager")(x)
     first = autopatch.report()["functions"][0]
-    assert (first["labels"], first["function"].split()[0] in ("wrapper", "inner")) == ([label], True)
+    assert first["labels"] == [label]
+    assert first["function"].split()[0] in ("wrapper", "inner")
     references = weakref.ref(thing), weakref.ref(x)
     del thing, x
     torch.compiler.reset(), gc.collect()
@@ -179,7 +187,9 @@ def test_a_variable_that_came_too_late_is_named_once(caplog):
     for size in range(2, 12):
         function(torch.ones(size))
     late, hit = messages(caplog)
-    assert ("LIMIT=64 came too late" in late, "Set it before" in hit, "To raise" in hit) == (True, True, False)
+    assert "LIMIT=64 came too late" in late
+    assert "Set it before" in hit
+    assert "To raise" not in hit
 
 
 def test_the_trace_has_a_row_for_each_process_and_thread_and_replaces_no_report(tmp_path, capsys):
@@ -191,6 +201,8 @@ def test_the_trace_has_a_row_for_each_process_and_thread_and_replaces_no_report(
     pieces = json.loads((tmp_path / "trace").read_text())["traceEvents"]
     rows = {(piece["pid"], piece["tid"]): piece["args"]["name"] for piece in pieces if piece["name"] == "thread_name"}
     slices = [rows[piece["pid"], piece["tid"]] for piece in pieces if piece["ph"] == "X" and piece["ts"] >= 0]
-    assert (len(rows), slices) == (4, ["MainThread", 'a "thread"'] * 2)
+    assert len(rows) == 4
+    assert slices == ["MainThread", 'a "thread"'] * 2
     before = paths[0].read_text()
-    assert (cli.main(["report", "--trace", *map(str, paths)]), paths[0].read_text()) == (1, before)
+    assert cli.main(["report", "--trace", *map(str, paths)]) == 1
+    assert paths[0].read_text() == before

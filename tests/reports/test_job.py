@@ -93,7 +93,9 @@ def test_a_limit_from_code_and_a_pin_that_one_rank_used(tmp_path):
     table = command(
         *saved(tmp_path, [EARLY, EARLY | {"limit_hits": [hit], "unmatched_pins": [], "settings": []}])
     ).stdout
-    assert ("outranks the variable" in table, "a.gone" in table, "(default)" in table) == (True, False, True)
+    assert "outranks the variable" in table
+    assert "a.gone" not in table
+    assert "(default)" in table
 
 
 @pytest.mark.harmless
@@ -115,7 +117,9 @@ def test_a_file_that_is_no_report_is_named(tmp_path, content, complaint):
     if content is not None:
         (tmp_path / "bad").write_text(content)
     child = command(*saved(tmp_path, [EARLY]), tmp_path / "bad")
-    assert (child.returncode, child.stdout, len(child.stderr.splitlines())) == (1, "", 1)
+    assert child.returncode == 1
+    assert child.stdout == ""
+    assert len(child.stderr.splitlines()) == 1
     assert child.stderr.startswith(f"autopatch: {tmp_path / 'bad'} ")
     assert complaint in child.stderr
 
@@ -173,7 +177,8 @@ def test_it_ends_quietly_on_a_closed_pipe(tmp_path):
     os.close(reading)
     line = sys.executable, "-m", "autopatch", "report", *saved(tmp_path, [EARLY])
     child = subprocess.run(line, stdout=writing, stderr=subprocess.PIPE, timeout=60)
-    assert (child.returncode, child.stderr) == (0, b"")
+    assert child.returncode == 0
+    assert child.stderr == b""
 
 
 @pytest.mark.harmless

@@ -127,7 +127,9 @@ def test_a_quiet_process_reports_no_setting():
 def test_the_report_shows_other_threads_assignments():
     on_thread(assign, 33, name="loader")
     (setting,) = autopatch.report()["settings"]
-    assert (setting["value"], setting["rule"], setting["origin"].split()[-1]) == (33, "other thread", "loader")
+    assert setting["value"] == 33
+    assert setting["rule"] == "other thread"
+    assert setting["origin"].split()[-1] == "loader"
 
 
 @pytest.mark.on_stock(NOTHING_REPORTED)
@@ -142,7 +144,9 @@ def test_the_report_is_bounded_and_keeps_nothing_alive():
     del x
     gc.collect()
     kernels = autopatch.report()["kernels"]
-    assert (reference(), len(kernels), kernels[-1]["tuned"]) == (None, events.MOST_ENTRIES + 1, 50)
+    assert reference() is None
+    assert len(kernels) == events.MOST_ENTRIES + 1
+    assert kernels[-1]["tuned"] == 50
     assert fork(autopatch.report)()["kernels"] == []
 
 

@@ -116,7 +116,8 @@ def test_the_file_follows_a_rank_that_comes_late_and_outlasts_its_group(tmp_path
     wait_until((tmp_path / "3.json").exists)
     del os.environ["RANK"]
     tune_and_end()
-    assert (list(owners(tmp_path)), tunings(tmp_path / "3.json")) == (["3.json"], 3)
+    assert list(owners(tmp_path)) == ["3.json"]
+    assert tunings(tmp_path / "3.json") == 3
 
 
 @pytest.mark.on_stock("the awaited state never came")
@@ -133,13 +134,15 @@ def test_a_full_disk_gives_one_warning_and_keeps_the_last_report(path, caplog):
     wait_until(lambda: tries)
     tune_and_end()
     assert messages(caplog) == [f"autopatch: AUTOPATCH_REPORT: cannot write {path}: No space left on device"]
-    assert (list(path.parent.iterdir()), tunings(path)) == ([path], 1)
+    assert list(path.parent.iterdir()) == [path]
+    assert tunings(path) == 1
 
 
 def test_a_link_stays_a_link_and_a_pipe_gets_one_report(path, tmp_path):
     (link := tmp_path / "link").symlink_to(path)
     fork(lambda: (restart(AUTOPATCH_REPORT=link), tune_and_end()))()
-    assert (link.is_symlink(), tunings(path)) == (True, 1)
+    assert link.is_symlink()
+    assert tunings(path) == 1
     os.mkfifo(pipe := tmp_path / "pipe")
     fork(lambda: (restart(AUTOPATCH_REPORT=pipe), tune_and_end(3)))
     assert tunings(Path(pipe)) == 3

@@ -122,7 +122,8 @@ def test_any_asyncio_task_of_the_main_thread_assigns_for_all():
         assign(84)
 
     asyncio.run(set_up())
-    assert (limit(), on_thread(limit)) == (84, 84)
+    assert limit() == 84
+    assert on_thread(limit) == 84
 
 
 def test_autograd_engine_thread_sees_the_main_thread():
@@ -136,7 +137,8 @@ def test_autograd_engine_thread_sees_the_main_thread():
 @pytest.mark.parametrize("elsewhere", INHERITORS)
 def test_a_worker_reaches_what_it_starts_but_not_its_parent_or_siblings(elsewhere):
     assert on_thread(lambda: (assign(33), limit(), elsewhere(limit))[1:]) == (33, 33)
-    assert (limit(), elsewhere(limit)) == (8, 8)
+    assert limit() == 8
+    assert elsewhere(limit) == 8
 
 
 def test_a_worker_does_not_reach_a_thread_that_it_started_earlier():
@@ -165,7 +167,9 @@ def test_a_patch_ends_for_a_thread_but_lasts_for_a_pool_task():
         task = pool.submit(lambda: (pauses[1](), limit())[1])
     with pauses[0], pauses[1]:
         pass
-    assert (thread.result(), task.result(), pool.submit(limit).result()) == (8, 5, 8)
+    assert thread.result() == 8
+    assert task.result() == 5
+    assert pool.submit(limit).result() == 8
 
 
 @pytest.mark.harmless
@@ -202,7 +206,8 @@ def test_one_patch_decorator_serves_overlapping_threads():
 def test_an_assignment_inside_a_patch_ends_with_it():
     with dynamo.patch(recompile_limit=5):
         assign(6)
-        assert (limit(), on_raw_thread(limit)) == (6, 8)
+        assert limit() == 6
+        assert on_raw_thread(limit) == 8
     assert limit() == 8
 
 
@@ -249,7 +254,8 @@ def test_nothing_temporary_hides_a_later_assignment(passing):
 def test_a_pool_worker_keeps_what_it_assigned_and_inherits_nothing_for_life():
     worker = started_pool(initializer=assign, initargs=(16,))
     assign(84)
-    assert (worker(limit), limit()) == (16, 84)
+    assert worker(limit) == 16
+    assert limit() == 84
     other = on_thread(lambda: (assign(33), started_pool())[1])
     assert other(limit) == 84
     other(assign, 50)
@@ -265,13 +271,15 @@ def test_only_a_change_back_to_the_covered_value_removes_an_override(assigned, r
     for value in assigned:
         worker(assign, value)
     assign(84)
-    assert (worker(limit), on_thread(limit)) == (read, 84)
+    assert worker(limit) == read
+    assert on_thread(limit) == 84
 
 
 def test_an_override_stays_when_it_is_assigned_what_the_main_thread_has_by_now():
     worker = started_pool()
     worker(assign, 5), assign(20), worker(assign, 20), assign(84)
-    assert (worker(limit), on_thread(limit)) == (20, 84)
+    assert worker(limit) == 20
+    assert on_thread(limit) == 84
 
 
 @pytest.mark.parametrize("link", ["pool task", "thread"])
@@ -298,7 +306,8 @@ def test_a_chain_of_patches_keeps_only_the_values_that_can_be_read(link):
     with dynamo.patch(verbose=True):
         start(step, 300, first)
         verbose, alive = answers.get(timeout=LONG)
-    assert (verbose, alive < 20) == (True, True)
+    assert verbose
+    assert alive < 20
 
 
 def test_a_default_container_is_one_object():
@@ -317,7 +326,8 @@ def test_public_setters_count_as_the_callers_assignment():
 def test_a_write_by_torch_is_never_process_wide():
     scope = {"__name__": "torch.some_module", "dynamo": dynamo}
     exec("dynamo.recompile_limit = 999", scope)
-    assert (limit(), on_raw_thread(limit)) == (999, 8)
+    assert limit() == 999
+    assert on_raw_thread(limit) == 8
 
 
 def test_cache_keys_follow_what_the_thread_reads():
@@ -337,7 +347,8 @@ def test_cache_keys_follow_what_the_thread_reads():
 def test_share_all():
     restart(AUTOPATCH_SHARE="all")
     on_thread(assign, 33)
-    assert (limit(), on_raw_thread(limit)) == (33, 33)
+    assert limit() == 33
+    assert on_raw_thread(limit) == 33
     with dynamo.patch(recompile_limit=5):
         assert on_raw_thread(limit) == 33
 

@@ -49,7 +49,8 @@ def save_assign_restore(value):
 def test_after_all_have_restored_in_any_order_the_value_is_what_it_was(values):
     for order in set(itertools.permutations([0, 0, 0, 1, 1, 1])):
         asyncio.run(take_turns(order, *map(save_assign_restore, values)))
-        assert (limit(), on_thread(limit)) == (8, 8), order
+        assert limit() == 8, order
+        assert on_thread(limit) == 8, order
 
 
 def test_other_threads_see_the_passing_value_and_a_restore_undoes_no_other_assignment():
@@ -60,7 +61,8 @@ def test_other_threads_see_the_passing_value_and_a_restore_undoes_no_other_assig
 
     seen = []
     asyncio.run(take_turns([0, 0, 1, 0], save_assign_restore(5), assign_and_look()))
-    assert (seen, limit()) == ([5], 84)
+    assert seen == [5]
+    assert limit() == 84
 
 
 def test_a_plain_assignment_reaches_other_tasks_while_its_task_runs():
@@ -79,5 +81,6 @@ def test_a_task_that_reads_and_assigns_and_never_restores_reaches_everyone_when_
 
     config.save_config()
     asyncio.run(start_up())
-    assert (limit(), on_thread(limit)) == (84, 84)
+    assert limit() == 84
+    assert on_thread(limit) == 84
     assert pickle.loads(config.save_config())["recompile_limit"] == 84

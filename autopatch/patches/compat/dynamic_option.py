@@ -49,7 +49,7 @@ def apply(config_module: Any, edits: Edits) -> None:
 
 
 def _scope_values(entry: Any) -> dict[Any, Any]:
-    """Of the innermost scope that sets this entry."""
+    """Return the values of the innermost scope that sets this entry."""
     for scope in here.scopes:
         values = scope.values
         if id(entry) in values:

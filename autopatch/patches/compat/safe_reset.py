@@ -46,7 +46,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
 
 
 def _look_at_threads(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    """It walks the other threads' stacks before and after a whole reset, and not for each function."""
+    """Look at the other threads' stacks before and after a whole reset. Doing so for each function would be slow."""
     may_free = not _others_in_calls() and not _callers - {get_ident()}
     result = Scope({_MAY_FREE: may_free}).run(wrapped, *args, **kwargs)
     if may_free or not _others_in_calls():
@@ -66,7 +66,7 @@ def _reset_code(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any
 
 
 def _empty(code: CodeType) -> None:
-    """Its entries then match nothing and count for nothing."""
+    """Make a function's entries match no call and count against no limit, without freeing them."""
     native = entries.native()
     entries.wait_until_filed()  # or that entry would outlive what dynamo knows of it
     for entry in entries.of(code):
@@ -88,7 +88,7 @@ def _empty(code: CodeType) -> None:
 
 
 def _others_in_calls() -> bool:
-    """It also adds them to `_callers`, and drops those that have ended."""
+    """Whether another thread is in a compiled call. This also brings `_callers` up to date."""
     stacks = _current_frames()
     del stacks[get_ident()]
     _callers.intersection_update({*stacks, get_ident()})
@@ -114,7 +114,7 @@ def _before_compile(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> 
     _callers.add(get_ident())
     if _emptied.pop(id(args[0].f_code), None) is not None:
         frame_state = args[3] if len(args) > 3 else kwargs["frame_state"]
-        frame_state.clear()  # it has what dynamo has learnt of the function, and we are shown it only here
+        frame_state.clear()  # this holds what dynamo has learnt of the function, and we can reach it only here
     return wrapped(*args, **kwargs)
 
 

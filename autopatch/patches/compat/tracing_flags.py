@@ -31,7 +31,7 @@ def _autopatch_read(flag: str) -> bool:
     return bool(scope_value(flag, False))
 
 
-# torch's readers get the code of these, which so run with torch's globals.
+# torch's functions get the code of the next four, so these names are globals of torch's modules.
 torch: Any
 is_fx_tracing_warning: Any
 

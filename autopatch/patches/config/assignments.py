@@ -46,7 +46,7 @@ def is_users(module: str) -> bool:
 
 
 def find_origin(frame: FrameType) -> Origin | None:
-    """Of the read or write that this frame is making, or None if torch does it for its own ends."""
+    """Find the user's line behind this frame's read or write. Return None if torch does it for its own purposes."""
     setter = None
     while frame.f_back is not None:
         module = frame.f_globals.get("__name__")
@@ -64,4 +64,4 @@ def find_origin(frame: FrameType) -> Origin | None:
 Place = tuple[str, str]  # a config module's name and a key
 
 variables: dict[str, str] = {}  # by setting name: the AUTOPATCH_ variable that set its default
-workers_have_assigned: set[Place] = set()  # for themselves alone
+workers_have_assigned: set[Place] = set()  # the settings that some worker has assigned for itself

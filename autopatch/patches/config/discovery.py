@@ -31,13 +31,13 @@ def require_per_context_allocator(triton: Any) -> Any:
 
 def loaded_configs() -> list[Any]:
     base = getattr(sys.modules.get("torch.utils._config_module"), "ConfigModule", ())
-    # By type: isinstance would wake every lazy module.
+    # We test the type, because isinstance would make every lazy module import its contents.
     found = {id(module): module for module in list(sys.modules.values()) if issubclass(type(module), base)}
     return list(found.values())
 
 
 def is_kept_apart(module: Any) -> bool:
-    """These are not compiler settings. One thread's way to load a checkpoint could overwrite another's file."""
+    """We never share these settings. One thread's way to load a checkpoint could overwrite another thread's file."""
     return bool(module.__name__ == "torch.utils.serialization.config")
 
 

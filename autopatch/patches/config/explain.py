@@ -65,7 +65,7 @@ def explain(name: str) -> Explanation:
 
 
 def changed_settings() -> Iterator[Explanation]:
-    """Of the config modules that are loaded, and as the calling thread sees them."""
+    """Yield each setting of the loaded config modules that is not at its default for the calling thread."""
     for module in loaded_configs():
         for key, entry in module._config.items():
             if entry.alias is None:

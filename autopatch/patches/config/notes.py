@@ -25,7 +25,7 @@ class Assignment(NamedTuple):
 
 
 def note(place: Place, entry: Any, value: Any, origin: Origin, *, is_shared: bool) -> None:
-    """It keeps no object of the user's alive."""
+    """Remember an assignment. Only a description of a non-scalar value is kept, so that the value can be freed."""
     if not is_shared:
         workers_have_assigned.add(place)
     key = place, None if is_shared else get_ident()
@@ -36,7 +36,7 @@ def note(place: Place, entry: Any, value: Any, origin: Origin, *, is_shared: boo
 
 
 class _Description(str):
-    """Of a value that is not a scalar."""
+    """The text that stands for a value which is not a scalar."""
 
 
 def latest_shared(place: Place) -> tuple[Any, Origin | None]:
@@ -62,7 +62,7 @@ def warn_if_it_overrides_a_variable(place: Place, entry: Any, value: Any, origin
 
 
 def note_those_unseen_here() -> None:
-    """For the report: what a worker, such as a model's loader, has assigned and this compile does not read."""
+    """Tell the report of each value that a worker, such as a model's loader, assigned and this compile does not see."""
     for (place, thread), (value, origin, entry) in _latest.copy().items():
         setting = entry.user_override
         if thread is None or not isinstance(setting, Setting) or value == entry.default:
@@ -76,7 +76,7 @@ def note_those_unseen_here() -> None:
 
 
 def private_assignments() -> Iterator[Assignment]:
-    """Each worker thread's latest, newest first."""
+    """Yield each worker thread's latest assignment of each setting, newest first."""
     for (place, thread), (value, origin, entry) in reversed(_latest.copy().items()):
         if thread is not None and value != events.scalar(entry.default):
             yield Assignment(setting_name(*place), _for_report(value), str(origin))

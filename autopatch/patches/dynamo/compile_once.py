@@ -37,7 +37,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
         return wrapped(*args, **kwargs)
 
     def may_lend(code: Any) -> bool:
-        """If the same miss keeps coming, dynamo's lookup disagrees with ours, and it wins."""
+        """If the same miss keeps coming, dynamo's lookup disagrees with ours. Then we let dynamo compile."""
         nonlocal can_stop_reordering
         loan = get_ident(), id(code)
         if loan in entries.lent:

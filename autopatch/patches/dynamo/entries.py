@@ -52,7 +52,7 @@ def current_region() -> int:
 
 
 def current_lookup() -> Lookup | None:
-    """Of the miss that this thread is handling."""
+    """Return the lookup whose miss this thread is handling."""
     lookup: Lookup | None = scope_value(Lookup, among=own_scopes())
     return lookup
 
@@ -93,13 +93,13 @@ def _is_filed(weak_result: Any, weak_code: Any, thread: int) -> bool:
 
 
 def cache_entries(convert_frame: Any, edits: Edits) -> None:
-    """The groundwork that the functions above need."""
+    """Note each new entry's lookup. A patch must share this before it uses the functions above."""
     expect(native(), "_debug_get_cache_entry_list")
     frames.wrap_conversion(edits, _note_entry)
 
 
 def run_with_lookup(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A wrapper for a miss. It reads the region now, because up to torch 2.14 another thread's call can change it."""
+    """Wrap a miss, and note its lookup now. Up to torch 2.14, another thread's call can change the region."""
     link = "_torchdynamo_orig_backend"
     if not hasattr(callback, link):
         link = "_torchdynamo_orig_callable"  # torch 2.8

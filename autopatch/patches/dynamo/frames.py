@@ -19,13 +19,13 @@ _SKIPPED_BY_DYNAMO = 4  # frames that `log_dynamo_start` leaves out by itself, i
 
 
 def wrap_miss(edits: Edits, wrapper: Wrapper) -> None:
-    """The instance is the callback that `torch.compile` built, and the first argument is the frame."""
+    """Wrap a cache miss, outside `compile_lock`. The wrapper gets torch.compile's callback, and then the frame."""
     edits.share(stacks, sys.modules[CONVERT_FRAME])
     edits.wrap(sys.modules[CONVERT_FRAME], "CatchErrorsWrapper.__call__", wrapper, "frame")
 
 
 def wrap_conversion(edits: Edits, wrapper: Wrapper) -> None:
-    """It runs under `compile_lock`, also for frames that dynamo then skips. The first argument is the frame."""
+    """Wrap a frame's compile, under `compile_lock`. The wrapper gets the frame, even one that dynamo then skips."""
     edits.share(stacks, sys.modules[CONVERT_FRAME])
     edits.wrap(sys.modules[CONVERT_FRAME], "ConvertFrameAssert.__call__", wrapper, "frame")
 
@@ -39,7 +39,7 @@ def stacks(convert_frame: Any, edits: Edits) -> None:
 
 
 def as_called_by(caller: FrameType | None, function: Any) -> Any:
-    """Dynamo knows `disable(recursive=False)` by the first caller outside its own file, which would be us."""
+    """Dynamo recognises `disable(recursive=False)` by its caller's frame, so we must show it that frame again."""
     decorators = sys.modules[CONVERT_FRAME].decorators
     is_disabling = caller is not None and caller.f_code is decorators._nonrecursive_disable_wrapper_code
     return decorators.get_nonrecursive_disable_wrapper(function) if is_disabling else function

@@ -61,7 +61,7 @@ def _autopatch_ends_a_compile() -> bool:
     return scope_value(_STATES, among=own_scopes()) is not None
 
 
-_autopatch_set_rng_state: Any  # torch's setters get the code of these two, which so run with torch's globals
+_autopatch_set_rng_state: Any  # torch's setters get the code of the next two, so this is a global of torch's
 
 
 def _set_cpu_state(new_state: Any) -> None:
@@ -95,7 +95,7 @@ def _skip_restores(edits: Edits) -> None:
 
 
 def _wrap_dynamos_draws(edits: Edits) -> None:
-    """Where dynamo runs the user's code for real."""
+    """Wrap the places where dynamo really runs the user's code, which may draw random numbers."""
     variables = sys.modules["torch._dynamo.variables"]
     follow_helpers(edits)
     _wrap(variables.user_defined, "call_random_fn", edits, lambda args: [_PYTHON])
@@ -104,13 +104,13 @@ def _wrap_dynamos_draws(edits: Edits) -> None:
 
 
 def apply_to_inductor(pad_mm: Any, edits: Edits) -> None:
-    """It times matrix products on random inputs. Inductor's other benchmarks restore by themselves."""
+    """`pad_mm` times matrix products on random inputs. Inductor's other benchmarks restore the streams themselves."""
     name = "_should_pad" if hasattr(pad_mm, "_should_pad") else "_should_pad_bench"
     _wrap(pad_mm, name, edits, lambda args: _torchs())
 
 
 class _PythonsGenerator:
-    """Under the names that torch.Generator uses."""
+    """Python's global generator, with the method names of a torch.Generator."""
 
     get_state = random.getstate
     set_state = random.random.__self__.setstate  # type: ignore[attr-defined]

@@ -22,7 +22,7 @@ from autopatch.settings.store import Override, Overrides, current
 
 from . import frames
 
-# By the callback that torch.compile builds. Not on it, since a compiled module is saved with its callback.
+# The limits of each callback that torch.compile builds. They are not stored on it, since it is saved with its module.
 carried: weakref.WeakKeyDictionary[Any, Overrides] = weakref.WeakKeyDictionary()
 
 
@@ -46,7 +46,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
 
 
 def apply_to_inductor(compile_fx: Any, edits: Edits) -> None:
-    """For a compile that does not pass dynamo."""
+    """Also fix the settings of a compile that does not pass through dynamo."""
     require_per_context_settings(sys.modules["torch.utils._config_module"])
     edits.wrap(compile_fx, "_compile_fx_inner", _compile_with_limits)
 

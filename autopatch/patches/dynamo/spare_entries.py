@@ -90,7 +90,7 @@ def _reason_of_real_entry(wrapped: Any, instance: None, args: Args, kwargs: Kwar
 
 
 def _invalidate_with_spares(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Or its spare entries would keep the compiled graph alive after its module is gone."""
+    """Invalidate an entry's spares too. Otherwise they would keep the graph alive after its module is gone."""
     for spare in getattr(getattr(manager, "guard_manager", None), "_autopatch_spares", ()):
         invalidate(spare, spare)
     return wrapped(*args, **kwargs)

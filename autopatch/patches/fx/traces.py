@@ -23,7 +23,7 @@ class Trace(Scope):
         self.enclosing: Scopes = here.scopes
 
     def join(self) -> None:
-        """This thread takes part until the trace ends."""
+        """Make this thread a helper of the trace, until the trace ends."""
         here.scopes = (*still_open(here.scopes), self, *self.enclosing)
 
 

@@ -101,7 +101,7 @@ def _write_graph_whole(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> 
 
 
 def _rewrite_if_cut_off(path: str, content: str) -> None:
-    """A file with other text stays: people edit generated code to debug it."""
+    """Rewrite a generated file that was cut short. One with other text stays, since people edit them to debug."""
     whole = content.encode().rstrip()
     with suppress(FileNotFoundError), open(path, "rb") as file:
         found = file.read().rstrip(b"\0")

@@ -37,7 +37,7 @@ def digest(value: Any) -> str:
 
 
 def _in_order(value: Any) -> Any:
-    """The same whatever the hash seed."""
+    """Sort all dicts and sets in a value, so that its text does not depend on Python's hash seed."""
     if isinstance(value, dict):
         return sorted((str(key), _in_order(item)) for key, item in value.items())
     if isinstance(value, set | frozenset):
@@ -52,7 +52,7 @@ def values_of(config: Any) -> Items:
 
 
 def is_refined(tuner: Any) -> bool:
-    """By a search that starts from the grid's winner, such as coordinate descent."""
+    """Whether a search such as coordinate descent goes on from the grid's winner."""
     meta = tuner.inductor_meta
     wanted = meta.get("coordinate_descent_tuning") or meta.get("combo_tuning_groups")
     return bool(wanted) and getattr(tuner.heuristic_type, "name", None) not in _NEVER_REFINED

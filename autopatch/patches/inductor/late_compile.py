@@ -45,7 +45,7 @@ class _LateFuture(Future[Any]):
 
 
 class _BuildPool(ThreadPoolExecutor):
-    """Its submitter holds a file lock that the task needs, so a late task cannot run at once."""
+    """The submitter holds a file lock that the task needs, so a late task must wait until its result is wanted."""
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         try:
@@ -57,7 +57,7 @@ class _BuildPool(ThreadPoolExecutor):
 
 
 class _PrecompilePool(_BuildPool):
-    """Its submitter waits with `as_completed`, which never asks an unfinished future for its result."""
+    """The submitter waits with `as_completed`, which never asks for a result. So a late task must run at once."""
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = super().submit(fn, *args, **kwargs)

@@ -54,7 +54,7 @@ def _wait_for_key(launch: Any) -> None:
 
 @never_compiled
 def _warm_up(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
-    """It times nothing, so it takes no lock."""
+    """A warm-up times nothing, so it needs private attributes but no lock."""
     return run_privately(tuner, Scope({}), partial(wrapped, *args, **kwargs))
 
 
@@ -86,7 +86,7 @@ class PerThread:
 
 
 class _Arguments(PerThread):
-    """Triton's `run` sets `nargs` first, and clears it last."""
+    """The attribute `nargs`, which Triton's `run` sets first and clears last."""
 
     def __get__(self, tuner: Any, owner: type | None = None) -> Any:
         value = super().__get__(tuner, owner)
@@ -103,7 +103,7 @@ class _Arguments(PerThread):
 
 
 class _BestConfig(PerThread):
-    """The latest launch's, as on stock: the reader may have waited for a helper that made it.
+    """This is the latest launch's config, as on stock, since the reader may have waited for that launch.
 
     But libraries read it right after their own launch. So a thread that races with the latest one gets its own.
     """
@@ -123,7 +123,7 @@ class _BestConfig(PerThread):
 
 
 class _Timings(PerThread):
-    """Private only during a cold launch, which writes them to Triton's results on disk."""
+    """The timings are private only during a cold launch, which writes them to Triton's results on disk."""
 
     def __set__(self, tuner: Any, value: Any) -> None:
         if scope_value(state_of(tuner).thread) is None:

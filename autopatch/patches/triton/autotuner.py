@@ -1,4 +1,4 @@
-"""The groundwork of every patch with a step in a cold launch: it tells a launch that misses from one that hits."""
+"""Tells a cold launch, whose config is not known yet, from a warm one. The autotuner's patches share this."""
 
 from __future__ import annotations
 

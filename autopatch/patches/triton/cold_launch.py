@@ -91,7 +91,7 @@ class ColdLaunch:
         Scope({devices.TUNING: self}).run(steps.time_grid, self, configs, benchmark)
 
     def time_config(self, bench: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        """In the place of `Autotuner._bench`."""
+        """Stand in for `Autotuner._bench`."""
         times = self.scope.values.get(ColdLaunch.time_config) or bench(*args, **kwargs)
         self.progress.timed += 1
         self.progress.speak_if_due()
@@ -133,7 +133,7 @@ class ColdLaunch:
             events.note_winner(self.name, str(describe.plain(self.key)), dict(describe.items(config.all_kwargs())))
 
     def _cause(self) -> str:
-        """The arguments in which the key differs from the kernel's previous one."""
+        """Name the arguments in which this key differs from that of the kernel's previous tuning."""
         state = state_of(self.tuner)
         key = describe.key(self.tuner, self.arguments()) | {"dtypes": describe.dtypes(self.tuner, self.arguments())}
         changed = {name: value for name, value in key.items() if (state.previous_key or key).get(name) != value}

@@ -10,7 +10,7 @@ from autopatch.pins.launch import Items, Launch
 
 
 def plain(value: Any) -> Any:
-    """A hashable value that TOML and JSON can hold. What they have no type for goes by its name."""
+    """Return a hashable value that TOML and JSON can hold. A value of any other type becomes its name."""
     if type(value).__name__ == "constexpr":
         value = value.value
     if isinstance(value, bool):
@@ -53,7 +53,7 @@ def key(tuner: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def dtypes(tuner: Any, arguments: dict[str, Any]) -> tuple[str, ...]:
-    """In the signature's order, however the arguments were passed."""
+    """Return the tensors' dtypes in the signature's order, however the arguments were passed."""
     given = [arguments[name] for name in tuner.arg_names if name in arguments]
     return tuple(str(value.dtype).removeprefix("torch.") for value in given if hasattr(value, "dtype"))
 

@@ -26,7 +26,7 @@ def make(tuner: Any, state: TunerState) -> Plan:
 
 
 class Plan:
-    """Users may change the tuner at any time, so each use checks it."""
+    """Users may change a tuner at any time, so each lookup checks that this plan still fits it."""
 
     def __init__(self, tuner: Any) -> None:
         self.keys = _snapshot(tuner.keys)
@@ -93,7 +93,7 @@ def _keeps_our_attributes(tuner_class: Any) -> bool:
 
 
 def _look_up(winners: Any, key: Any) -> Any:
-    """As Triton does, since a library's own mapping may have no `get`."""
+    """Look the key up as Triton does, since a library's own mapping may have no `get`."""
     return winners[key] if key in winners else None  # noqa: SIM401
 
 

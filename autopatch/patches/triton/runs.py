@@ -35,5 +35,5 @@ def whose_run(tuner: Any) -> str:
 
 
 def is_from(function: Any, module: str) -> bool:
-    """By its globals, since `functools.wraps` copies `__module__`."""
+    """We go by the function's globals, since `functools.wraps` copies `__module__`."""
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith(module)

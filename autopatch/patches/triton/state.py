@@ -14,7 +14,7 @@ _OUTLAST_A_CALL = {"best_config", HAS_RACED}
 
 
 class TunerState:
-    """Kept off the tuner, so that it can be copied and pickled. It holds no config, whose hook may hold the tuner."""
+    """This is not stored on the tuner, which must stay picklable. It holds no config, whose hook may hold the tuner."""
 
     def __init__(self, tuner: Any) -> None:
         key = id(tuner)
@@ -45,7 +45,7 @@ def state_of(tuner: Any) -> TunerState:
 
 
 def run_privately(tuner: Any, scope: Scope, launch: Callable[[], Any]) -> Any:
-    """Helpers read this thread's values. The call leaves no tensors behind, and a hook may launch the kernel again."""
+    """Run a launch whose helpers see its attributes. Then restore them, since launches can be nested."""
     state = state_of(tuner)
     own = vars(state.thread)
     outer = {name: value for name, value in own.items() if name not in _OUTLAST_A_CALL}

@@ -15,7 +15,7 @@ def has_stock(tuner: Any, method: str) -> bool:
 
 
 def jit_function(tuner: Any) -> Any:
-    """None where something lies between that might launch although it is asked only to compile."""
+    """Return the tuner's JITFunction, or None if a wrapper around it might launch when it is asked only to compile."""
     runtime = sys.modules["triton"].runtime
     inner = tuner.fn
     while type(inner) is runtime.Heuristics:
@@ -25,12 +25,12 @@ def jit_function(tuner: Any) -> Any:
 
 
 def device_of(tuner: Any) -> Any:
-    """A kernel that needs no driver counts as on the first."""
+    """Return the current device. A kernel that needs no driver counts as being on device 0."""
     return 0 if jit_function(tuner) is None else sys.modules["triton"].runtime.driver.active.get_current_device()
 
 
 def uses_default_benchmarker(tuner: Any) -> bool:
-    """Then every config is sure to be launched."""
+    """Whether Triton's own benchmarker times the configs, in which case each of them is sure to be launched."""
     if not has_stock(tuner, "_bench"):
         return False
     if tuner._do_bench is None:
@@ -43,7 +43,7 @@ def uses_default_benchmarker(tuner: Any) -> bool:
 
 
 def is_tritons_own(function: Any, module: str) -> bool:
-    """Our own wrappers aside."""
+    """Whether the function, beneath any wrappers of ours, comes from this module of Triton's."""
     while is_from(function, "autopatch."):
         function = getattr(function, "__wrapped__", None)
     return is_from(function, module)

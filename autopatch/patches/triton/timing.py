@@ -40,7 +40,7 @@ def run_compiles(compile_them: Callable[[], Any]) -> Any:
 
 
 def _wait_until_closed(scopes: set[Scope]) -> None:
-    """It does not wait for a scope that this thread is in."""
+    """Wait for other threads' scopes to close. A scope that this thread is in does not count."""
     deadline = time.monotonic() + LONGEST_WAIT
     while any(scope.values and scope not in here.scopes for scope in list(scopes)) and time.monotonic() < deadline:
         time.sleep(0.005)
@@ -68,7 +68,7 @@ class DeviceHold:
         self._hold.release()
 
     def step_aside(self, compile_it: Callable[[], Any]) -> Any:
-        """For a compile that the timing has come upon."""
+        """Give up the device during a compile that the timing turns out to need."""
         if not self._hold.values:
             return compile_it()
         self.release()
@@ -81,13 +81,13 @@ class DeviceHold:
         return result
 
     def keep_compiles_away(self) -> None:
-        """Until the end, so that all configs are timed alike."""
+        """Hold off our parallel compiles until this tuning ends, so that all its configs are timed alike."""
         if self._hold not in _quiet_timings:
             _wait_until_closed(_compiles)
             _quiet_timings.add(self._hold)
 
 
 def is_capturing() -> bool:
-    """Ask only where Triton's benchmarker is about to use the device."""
+    """This wakes the driver, so call it only where Triton's benchmarker is about to use the device."""
     device = sys.modules["triton"].runtime.driver.active.get_device_interface()
     return hasattr(device, "is_current_stream_capturing") and bool(device.is_current_stream_capturing())

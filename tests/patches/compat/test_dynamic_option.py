@@ -46,7 +46,8 @@ def test_calls_that_overlap_keep_their_option_and_leave_nothing_changed(dynamic)
             first.released.set()
             early.result()
     late.result()
-    assert (seen, settings()) == ([DURING[dynamic]], DEFAULTS)
+    assert seen == [DURING[dynamic]]
+    assert settings() == DEFAULTS
 
 
 def test_an_assignment_outlasts_another_threads_call():
@@ -68,7 +69,8 @@ def test_nested_calls_and_blocks_act_as_on_stock():
 
     seen = []
     on_thread(calling(torch._dynamo.disable(outer), False), X)
-    assert (seen, settings()) == ([(False, True), (False, False), (True, True), (False, True)], DEFAULTS)
+    assert seen == [(False, True), (False, False), (True, True), (False, True)]
+    assert settings() == DEFAULTS
 
 
 @pytest.mark.harmless
@@ -77,5 +79,6 @@ def test_the_option_still_works_after_uninstall():
     function = calling(lambda: seen.append(settings()), False)
     autopatch.uninstall()
     function(X)
-    assert (seen, settings()) == ([DURING[False]], DEFAULTS)
+    assert seen == [DURING[False]]
+    assert settings() == DEFAULTS
     assert len({type(entry) for entry in config._config.values()}) == 1

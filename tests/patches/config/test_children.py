@@ -69,7 +69,8 @@ def test_only_assigned_scalars_travel_and_explain_says_so(caplog):
     assert {name: found[name][:2] for name in travel} == {name: (value, "parent") for name, value in travel.items()}
     assert found[LIMIT][2].startswith(f"{__file__}:{line} on thread MainThread in process {os.getpid()}; ")
     assert [(found[name][1], "stayed behind" in found[name][2]) for name in stay] == [("default", True)] * 3
-    assert ([found[name][1] for name in own], messages(caplog)) == (["default"] * 2, [])
+    assert [found[name][1] for name in own] == ["default"] * 2
+    assert messages(caplog) == []
 
 
 @per_context
@@ -91,7 +92,8 @@ def assign_and_start_another():
 def test_values_go_on_to_threads_and_grandchildren():
     dynamo.recompile_limit = 84
     found, on_a_thread = in_child(assign_and_start_another)
-    assert ([value for value, _, _ in found.values()], on_a_thread) == ([84, True], 84)
+    assert [value for value, _, _ in found.values()] == [84, True]
+    assert on_a_thread == 84
 
 
 def test_a_reused_worker_keeps_its_first_values():

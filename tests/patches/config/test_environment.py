@@ -42,8 +42,11 @@ def test_config_values_take_their_keys_types():
         AUTOPATCH_CONFIG="dynamo.verbose=on,functorch.activation_memory_budget=0.5,inductor.cpp.threads=3,"
         "inductor.max_autotune_gemm_backends='ATEN,CPP',compiler.cache_key_tag=__import__('os'),inductor.cpp.simdlen=none"
     )
-    assert (dynamo.verbose, torch._functorch.config.activation_memory_budget, inductor.cpp.threads) == (True, 0.5, 3)
-    assert (inductor.max_autotune_gemm_backends, inductor.cpp.simdlen) == ("ATEN,CPP", None)
+    assert dynamo.verbose
+    assert torch._functorch.config.activation_memory_budget == 0.5
+    assert inductor.cpp.threads == 3
+    assert inductor.max_autotune_gemm_backends == "ATEN,CPP"
+    assert inductor.cpp.simdlen is None
     assert torch.compiler.config.cache_key_tag == "__import__('os')"
 
 
@@ -80,7 +83,8 @@ def test_code_overrides_the_environment_and_one_message_says_where():
 def test_an_unknown_key_is_logged_at_import_and_raised_at_compile():
     code = "import torch._dynamo; print('imported'); torch.compile(abs)"
     child = python(code, check=False, AUTOPATCH_CONFIG="dynamo.recompile_limt=9")
-    assert (child.stdout, child.returncode) == ("imported\n", 1)
+    assert child.stdout == "imported\n"
+    assert child.returncode == 1
     assert child.stderr.count("Did you mean dynamo.recompile_limit?") == 2
     assert "AutopatchError: AUTOPATCH_CONFIG names dynamo.recompile_limt" in child.stderr
 

@@ -172,7 +172,8 @@ def test_kept_graphs_do_not_outnumber_the_threads_that_were_active_together():
     for _ in range(5):
         tasks = [Task(serve, index) for index in range(3)]
         assert list(map(result_once_gone, tasks)) == [[1, 2, 3]] * 3
-    assert (counts["record"], live_graphs()) == (3, 3)
+    assert counts["record"] == 3
+    assert live_graphs() == 3
 
 
 @pytest.mark.harmless

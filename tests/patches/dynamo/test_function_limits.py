@@ -52,7 +52,8 @@ def test_only_a_workers_limits_go_with_its_function(form):
         return form(backend)
 
     on_thread(on_thread(load), torch.ones(2))
-    assert (backend.seen, limit()) == ([(84, 500, False)], 8)
+    assert backend.seen == [(84, 500, False)]
+    assert limit() == 8
 
 
 @per_context
@@ -91,7 +92,8 @@ def test_one_compile_and_its_pool_tasks_see_one_set_of_values():
     call = Task(lambda: (function(torch.ones(2)), limit())[1])
     with pause:
         dynamo.recompile_limit = 84
-    assert (call.result(), backend.seen) == (84, [(20, None, 20, 20)])
+    assert call.result() == 84
+    assert backend.seen == [(20, None, 20, 20)]
 
 
 @per_context
@@ -106,7 +108,8 @@ def test_inductor_called_directly_sees_one_set_of_values():
     task = Task(torch._inductor.compile_fx.compile_fx_inner, graph, [next(iter(graph.graph.nodes)).meta["val"]])
     with pause:
         dynamo.recompile_limit = 84
-    assert (bool(task.exception()), seen) == (True, [20, None, 20])
+    assert bool(task.exception())
+    assert seen == [20, None, 20]
 
 
 @per_context
@@ -139,7 +142,8 @@ def test_limits_go_with_a_copy_but_not_into_a_file():
     for twin in (pickle.loads(saved), copy.deepcopy(model)):
         torch._dynamo.reset()
         twin(torch.ones(2))
-    assert (SEEN, b"autopatch" in saved) == ([8, 84], False)
+    assert SEEN == [8, 84]
+    assert b"autopatch" not in saved
 
 
 @per_context
@@ -154,7 +158,8 @@ def test_a_compile_leaves_nothing_that_hides_a_later_assignment():
 def test_arguments_of_torch_compile_outrank_assignments_and_stay_in_the_call():
     dynamo.automatic_dynamic_shapes, backend = True, Backend(lambda: dynamo.automatic_dynamic_shapes)
     torch.compile(new_function(), backend=backend, dynamic=False)(torch.ones(2))
-    assert (backend.seen, dynamo.automatic_dynamic_shapes) == ([False], True)
+    assert backend.seen == [False]
+    assert dynamo.automatic_dynamic_shapes
 
 
 @pytest.mark.harmless
@@ -178,7 +183,8 @@ def test_no_graph_break_and_no_recompile():
     backend = Backend()
     compiled = torch.compile(function, backend=backend, fullgraph=True)
     results = [compiled(torch.ones(1)), on_thread(compiled, torch.ones(1)), compiled(torch.ones(1))]
-    assert ([result.item() for result in results], len(backend.graphs)) == ([11] * 3, 1)
+    assert [result.item() for result in results] == [11] * 3
+    assert len(backend.graphs) == 1
 
 
 @pytest.mark.harmless
@@ -188,7 +194,8 @@ def test_patch_dynamo_config_inside_compiled_code():
             return x + 1
 
     assert torch.compile(function, backend="eager", fullgraph=True)(torch.ones(1)) == 2
-    assert (dynamo.verbose, on_thread(lambda: dynamo.verbose)) == (False, False)
+    assert not dynamo.verbose
+    assert not on_thread(lambda: dynamo.verbose)
 
 
 @pytest.mark.harmless

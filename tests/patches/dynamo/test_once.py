@@ -27,7 +27,8 @@ def test_one_compile_and_every_waiter_runs_it(fullgraph):
     backend = Backend()
     function = torch.compile(new_function(), backend=backend, fullgraph=fullgraph)
     assert burst(*((function, torch.tensor([float(n)])) for n in range(12))) == list(range(1, 13))
-    assert (len(backend.graphs), len(backend.runs)) == (1, 12)
+    assert len(backend.graphs) == 1
+    assert len(backend.runs) == 12
     counts = autopatch.report()["functions"][-1]
     assert (counts["compiles"], counts["duplicates_avoided"]) == (1, 11)
 
@@ -38,7 +39,8 @@ def test_waiters_spend_neither_limit():
     function = torch.compile(new_function(), backend=backend, dynamic=False)
     for size in range(2, 6):
         burst(*[(function, torch.ones(size))] * 6)
-    assert (len(backend.graphs), len(backend.runs)) == (4, 24)
+    assert len(backend.graphs) == 4
+    assert len(backend.runs) == 24
     function(torch.ones(9))
     assert len(backend.graphs) == 4  # and the limits still hold
 
@@ -81,7 +83,8 @@ def test_each_threads_grad_mode_and_autocast_get_their_own_code():
         return result.requires_grad, result.dtype == torch.bfloat16
 
     modes = [(False, False), (True, False), (True, True), (False, True)] * 2
-    assert (burst(*((call, *mode) for mode in modes)), len(backend.graphs)) == (modes, 4)
+    assert burst(*((call, *mode) for mode in modes)) == modes
+    assert len(backend.graphs) == 4
 
 
 class Scale(torch.nn.Module):
@@ -124,7 +127,8 @@ def test_threads_that_train_share_one_forward_and_get_their_own_gradients():
 
     backend = Backend(then="aot_eager")
     function = torch.compile(lambda x: (x * x).sum(), backend=backend)
-    assert (burst(*((gradient, value) for value in range(6))), len(backend.graphs)) == ([0, 2, 4, 6, 8, 10], 1)
+    assert burst(*((gradient, value) for value in range(6))) == [0, 2, 4, 6, 8, 10]
+    assert len(backend.graphs) == 1
 
 
 @pytest.mark.harmless
@@ -137,7 +141,8 @@ def test_with_compiler_collectives_every_miss_compiles():
 
     all_done = threading.Barrier(3)
     function = torch.compile(new_function(), backend=(backend := Backend()))
-    assert (burst(*[(call,)] * 3), len(backend.graphs)) == ([2] * 3, 3)
+    assert burst(*[(call,)] * 3) == [2] * 3
+    assert len(backend.graphs) == 3
 
 
 def test_graph_breaks():
@@ -148,7 +153,8 @@ def test_graph_breaks():
 
     backend = Backend()
     assert burst(*[(torch.compile(broken, backend=backend), torch.ones(1))] * 6) == [4] * 6
-    assert (len(backend.graphs), len(backend.runs)) == (2, 12)
+    assert len(backend.graphs) == 2
+    assert len(backend.runs) == 12
 
 
 @pytest.mark.harmless
@@ -175,9 +181,12 @@ def test_a_waiters_entry_never_runs_for_other_inputs_and_reset_clears_it():
     backend = Backend()
     function = torch.compile(scaled, backend=backend, dynamic=False)
     burst(*[(function, torch.ones(1), 2, True)] * 4)
-    assert (function(torch.ones(1), 3, True), function(torch.ones(1), 2, False), len(backend.graphs)) == (4, -1, 3)
+    assert function(torch.ones(1), 3, True) == 4
+    assert function(torch.ones(1), 2, False) == -1
+    assert len(backend.graphs) == 3
     torch._dynamo.reset()
-    assert (burst(*[(function, torch.ones(1), 2, True)] * 4), len(backend.graphs)) == ([3] * 4, 4)
+    assert burst(*[(function, torch.ones(1), 2, True)] * 4) == [3] * 4
+    assert len(backend.graphs) == 4
 
 
 @pytest.mark.harmless

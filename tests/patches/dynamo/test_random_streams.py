@@ -40,7 +40,8 @@ def test_by_default_a_busy_thread_changes_no_number_and_nothing_is_profiled(back
     profilers = set()
     alone = numbers()
     Task(poll)
-    assert (numbers(), profilers) == (alone, {None})
+    assert numbers() == alone
+    assert profilers == {None}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,8 @@ def test_by_default_a_busy_thread_changes_no_number_and_nothing_is_profiled(back
 )
 def test_it_is_opt_in(enable, disable, state):
     restart(AUTOPATCH_ENABLE=enable, AUTOPATCH_DISABLE=disable)
-    assert (states()[PATCH], states()["compile-once"]) == (state, "applied")
+    assert states()[PATCH] == state
+    assert states()["compile-once"] == "applied"
 
 
 @pytest.mark.parametrize("then", [None, "aot_eager"])

@@ -32,7 +32,8 @@ def test_a_reset_frees_no_guard_that_a_warm_call_is_checking():
     assert call.result().tolist() == [2, 2]
     call.thread.join()
     torch.compiler.reset(), gc.collect()
-    assert (guards(), entries(plain)) == (None, [])
+    assert guards() is None
+    assert entries(plain) == []
 
 
 def test_a_reset_while_threads_wait_to_compile():

@@ -25,8 +25,10 @@ def test_a_workers_block_covers_it_and_what_it_starts_and_nobody_else():
     pause = Pause()
     task = Task(eagerly, lambda: (pause(), compiles(), on_thread(compiles))[1:])
     with pause:
-        assert (compiles(), on_thread(compiles)) == (True, True)
-    assert (task.result(), compiles()) == ((False, False), True)
+        assert compiles()
+        assert on_thread(compiles)
+    assert task.result() == (False, False)
+    assert compiles()
 
 
 @pytest.mark.parametrize("stop", ["before __enter__", "inside"])
@@ -44,7 +46,8 @@ def test_blocks_that_overlap_leave_nothing_behind(stop):
         with second, set_stance("fail_on_recompile"):
             first.released.set(), early.result()
             second.released.set(), late.result()
-    assert (compiles(), type(torch._dynamo.eval_frame._stance).__name__) == (True, "DynamoStance")
+    assert compiles()
+    assert type(torch._dynamo.eval_frame._stance).__name__ == "DynamoStance"
 
 
 @pytest.mark.on_stock("invalid torch.compile stance")
@@ -93,10 +96,8 @@ def test_a_workers_error_on_graph_break_fails_only_its_own_compiles():
     task = Task(strictly)
     with pause:
         assert on_thread(breaks) == 2
-    assert (type(task.result()), torch._dynamo.utils._get_error_on_graph_break()) == (
-        torch._dynamo.exc.Unsupported,
-        False,
-    )
+    assert type(task.result()) is torch._dynamo.exc.Unsupported
+    assert not torch._dynamo.utils._get_error_on_graph_break()
 
 
 @pytest.mark.harmless
@@ -113,4 +114,6 @@ def test_a_fork_does_not_hang_while_threads_that_were_in_a_block_end():
     tasks = [Task(churn) for _ in range(8)]
     forks = [fork(int)() for _ in range(30)]
     done.append(True)
-    assert (forks, [task.result() for task in tasks], stashed) == ([0] * 30, [None] * 8, [])
+    assert forks == [0] * 30
+    assert [task.result() for task in tasks] == [None] * 8
+    assert stashed == []

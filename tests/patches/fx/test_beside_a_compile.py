@@ -79,7 +79,9 @@ def test_warm_calls_and_eager_modules_work_beside(activity):
     busy.result()
     assert caller.result() == expected
     assert not waited
-    assert (len(backend.graphs), len(backend.runs), flags()) == (1, 2, (False, False, False))
+    assert len(backend.graphs) == 1
+    assert len(backend.runs) == 2
+    assert flags() == (False, False, False)
 
 
 def compile_beside(exporter, export_paused_at):
@@ -125,7 +127,8 @@ def test_the_working_thread_still_sees_its_own_flags():
     seen = []
     for activity in (in_symbolic_trace, in_export):
         on_thread(activity, lambda x: seen.append(flags()) or x)
-    assert (seen[0][2], seen[1][:2]) == (True, (True, True))
+    assert seen[0][2]
+    assert seen[1][:2] == (True, True)
     assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager", fullgraph=True)(X) == 2
 
 
@@ -150,7 +153,8 @@ def test_overlapping_traces_leave_nothing_patched(second):
     assert early.result()(X) == 2
     with pauses[1]:
         pass
-    assert (late.result()(X), torch.nn.Module.__call__) == (2, stock)
+    assert late.result()(X) == 2
+    assert torch.nn.Module.__call__ == stock
 
 
 @pytest.mark.on_stock("not installed as a submodule")
@@ -159,7 +163,9 @@ def test_a_cold_compile_beside_a_trace():
     trace = Task(in_symbolic_trace, pause)
     with pause:
         cold = Task(torch.compile(torch.nn.ReLU(), backend="aot_eager"), X).until_blocked()
-    assert (cold.result(), trace.result()(X), torch.nn.Module.__call__) == (1, 2, stock)
+    assert cold.result() == 1
+    assert trace.result()(X) == 2
+    assert torch.nn.Module.__call__ == stock
 
 
 @pytest.mark.on_stock("symbolically trace a dynamo-optimized")
@@ -168,7 +174,8 @@ def test_a_trace_that_compiles_against_a_compile_that_traces():
     trace = Task(make_fx(lambda x: torch.cond(pause(x).sum() > 0, torch.sin, torch.cos, (x,))), X)
     with pause:
         other = Task(torch.compile(new_function(), backend="aot_eager"), X).until_blocked()
-    assert (trace.result()(X), other.result()) == (X.sin(), 2)
+    assert trace.result()(X) == X.sin()
+    assert other.result() == 2
 
 
 def test_a_helper_that_we_do_not_know_of_waits_once_for_a_compile_and_again_for_the_next(caplog):
@@ -184,7 +191,8 @@ def test_a_helper_that_we_do_not_know_of_waits_once_for_a_compile_and_again_for_
         later = helper.apply_async(lambda: (has_begun.set(), in_make_fx(lambda x: x))[1])
         wait_until(lambda: later.ready() or (has_begun.is_set() and is_blocked(helper._pool[0])))
         assert not later.ready()
-    assert (compiling.result(), later.get(LONG)(X)) == (2, 2)
+    assert compiling.result() == 2
+    assert later.get(LONG)(X) == 2
 
 
 def test_the_helpers_of_a_compile_take_turns_among_themselves():
@@ -256,13 +264,15 @@ def test_a_warm_call_does_not_wait_for_a_trace_that_wraps_what_it_guards_on(func
         with pause:
             assert [on_thread(warm, X) for _ in range(20)] == [2] * 20
         trace.result()
-    assert (len(backend.graphs), len(backend.runs)) == (1, 61)
+    assert len(backend.graphs) == 1
+    assert len(backend.runs) == 61
     assert len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)) == 2
     trace = Task(in_symbolic_trace, pause := Pause())
     with pause:
         cold = Task(warm, torch.ones(3)).until_blocked()  # the spare entry keeps its other guards
         assert not cold.done()
-    assert (cold.result().tolist(), len(backend.graphs)) == ([2] * 3, 2)
+    assert cold.result().tolist() == [2] * 3
+    assert len(backend.graphs) == 2
 
 
 @pytest.mark.on_stock("not installed as a submodule")
@@ -323,7 +333,8 @@ def test_warm_fullgraph_calls_do_not_spoil_each_others_frame_count():
     finish_second = call_stopping_at("set_fullgraph_compiled_frame_count(-1)", 0)
     assert finish_first() == 2
     finish_third = call_stopping_at("is_fx_symbolic_tracing()", 0)
-    assert (finish_second(), finish_third()) == (2, 2)
+    assert finish_second() == 2
+    assert finish_third() == 2
     if TORCH > (2, 12):  # the check itself still works
         with pytest.raises(RuntimeError, match="found no compiled frames"), torch._dynamo.config.patch(disable=True):
             torch.compile(new_function(), backend="eager", fullgraph=True)(X)
@@ -345,7 +356,8 @@ def test_a_compile_keeps_what_another_thread_set_meanwhile(state, fails):
     compiling = Task(torch.compile(new_function(), backend=Backend(lambda: 1 / pause(not fails))), X)
     with pause:
         write(during)
-    assert (compiling.exception(LONG) is not None, read()) == (fails, during)
+    assert (compiling.exception(LONG) is not None) == fails
+    assert read() == during
 
 
 @pytest.mark.parametrize("times", [1, 3])
@@ -364,7 +376,8 @@ def test_a_graph_that_was_traced_under_a_passing_dtype_is_not_kept(times):
     backend, loader = Backend(), multiprocessing.pool.ThreadPool(1)
     function = torch.compile(scale, backend=backend)
     function(X)
-    assert (function(X), len(backend.graphs)) == (1.001 * X, times + 1)
+    assert function(X) == 1.001 * X
+    assert len(backend.graphs) == times + 1
 
 
 SET_DTYPE = []
@@ -374,7 +387,8 @@ SET_DTYPE = []
 def test_setting_the_dtype_that_is_in_force_costs_no_compile():
     pool = multiprocessing.pool.ThreadPool(1)
     backend = Backend(lambda: pool.apply(torch.set_default_dtype, [torch.float32]))
-    assert (torch.compile(new_function(), backend=backend)(X), len(backend.graphs)) == (2, 1)
+    assert torch.compile(new_function(), backend=backend)(X) == 2
+    assert len(backend.graphs) == 1
 
 
 def test_a_compile_is_tried_again_if_the_dtype_changes_just_as_it_ends():
@@ -386,7 +400,8 @@ def test_a_compile_is_tried_again_if_the_dtype_changes_just_as_it_ends():
     backend, raced, restore, pool = Backend(), [], torch.set_default_dtype, multiprocessing.pool.ThreadPool(1)
     torch.set_default_dtype = restore_then_race
     assert torch.compile(new_function(), backend=backend)(X) == 2
-    assert (len(backend.graphs), torch.get_default_dtype()) == (2, torch.float64)
+    assert len(backend.graphs) == 2
+    assert torch.get_default_dtype() == torch.float64
 
 
 @pytest.mark.harmless

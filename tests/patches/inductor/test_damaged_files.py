@@ -63,7 +63,8 @@ def test_a_library_that_another_process_is_writing_is_left_alone(tmp_path):
     with FileLock(str(tmp_path / "locks" / f"{library.name.partition('.')[0]}.lock")), library.open("wb") as writing:
         loading = Task(load_library).until_blocked()
         writing.write(whole)
-    assert (loading.result(), library.stat().st_ino) == (42, inode)
+    assert loading.result() == 42
+    assert library.stat().st_ino == inode
 
 
 @pytest.mark.on_stock("CppCompileError|FileNotFoundError")
@@ -75,7 +76,8 @@ def test_the_folder_is_cleared_during_a_build(tmp_path, caplog):
 
     use(tmp_path / "cache")
     to_clear, run, cpp_builder.run_compile_cmd = [tmp_path / "cache"], cpp_builder.run_compile_cmd, clear_once
-    assert (load_library(), ["is gone" in message for message in messages(caplog)]) == (42, [True])
+    assert load_library() == 42
+    assert ["is gone" in message for message in messages(caplog)] == [True]
 
 
 @pytest.mark.harmless
@@ -95,7 +97,8 @@ def test_a_cached_graphs_python_is_written_again(share, tmp_path, caplog):
     fork(run)()
     for path in (generated := list(tmp_path.glob("*/*.py"))):
         cut(path, share)
-    assert (run(), [str(generated[0]) in message for message in messages(caplog)]) == ([1, 1], [True])
+    assert run() == [1, 1]
+    assert [str(generated[0]) in message for message in messages(caplog)] == [True]
 
 
 @pytest.mark.harmless
@@ -112,4 +115,5 @@ def test_a_best_config_that_is_cut_off_is_a_miss(tmp_path, caplog):
     (path := tmp_path / "kernel.best_config").write_text('{"XBLOCK": 1')
     make = autotune_cache.LocalAutotuneCache
     cache = make("autotune") if "cache_id" in make.__init__.__code__.co_varnames else make()
-    assert (cache.get(str(path)), [str(path) in message for message in messages(caplog)]) == (None, [True])
+    assert cache.get(str(path)) is None
+    assert [str(path) in message for message in messages(caplog)] == [True]

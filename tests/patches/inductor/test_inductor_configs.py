@@ -145,8 +145,10 @@ def test_a_first_launch_zeroes_what_a_timing_would(tmp_path):
     restart(AUTOPATCH_UNPINNED="first")
     kernel = Machine(tmp_path, FAST).kernel(users_kernel(8, 64))
     kernel.reset_to_zero_arg_names = ["out"]
-    assert (kernel.run(first := torch.ones(1), stream=0), kernel.run(second := torch.ones(1), stream=0)) == (8, 8)
-    assert (first, second) == (0, 1)
+    assert kernel.run(first := torch.ones(1), stream=0) == 8
+    assert kernel.run(second := torch.ones(1), stream=0) == 8
+    assert first == 0
+    assert second == 1
 
 
 @kinds
@@ -156,11 +158,13 @@ def test_a_decided_kernel_stays_decided_and_runs_none_of_our_code(tmp_path, kind
     block = (kernel := machine.kernel(**kind)).run(None, stream=0)
     kernel.precompile(warm_cache_only=False)  # as for another graph that has it
     assert [name for name in our_calls(lambda: kernel.run(None, stream=0)) if "allocator" not in name] == []
-    assert (kernel.run(None, stream=0), machine.timed) == (block, [])
+    assert kernel.run(None, stream=0) == block
+    assert machine.timed == []
 
 
 @pytest.mark.harmless
 def test_with_no_mode_nothing_changes(tmp_path):
     kernel = Machine(tmp_path, FAST).kernel(ONE_CONFIG, coordinate_descent_tuning=True)
-    assert (len(kernel.launchers), [key for key in kernel.inductor_meta if "autopatch" in key]) == (1, [])
+    assert len(kernel.launchers) == 1
+    assert [key for key in kernel.inductor_meta if "autopatch" in key] == []
     assert states()["inductor-choice"] in ("not needed", "disabled")

@@ -23,7 +23,8 @@ def test_a_direct_call_holds_up_no_other_thread(other, caplog):
     first = Task(lower, pause := Pause())
     with pause:
         assert Task(other).result(90) == [1, 1]
-    assert (first.result(90), messages(caplog)) == ([1, 1], [])
+    assert first.result(90) == [1, 1]
+    assert messages(caplog) == []
 
 
 @pytest.mark.fresh
@@ -59,7 +60,9 @@ def test_a_direct_call_that_takes_dynamos_lock_and_a_compile_do_not_stall_each_o
         compiling = Task(torch.compile(new_function(), backend=Backend(in_backend := Pause())), X)
         assert in_backend.reached.wait(10)
     in_backend.released.set()
-    assert (direct.result(90), compiling.result().tolist(), messages(caplog)) == ([1, 1], [2, 2], [])
+    assert direct.result(90) == [1, 1]
+    assert compiling.result().tolist() == [2, 2]
+    assert messages(caplog) == []
 
 
 @pytest.mark.slow
@@ -78,7 +81,8 @@ def test_a_backward_graph_compiles_once():
     tasks = [Task(gradient, function, 3)]
     with pause:
         tasks.append(Task(gradient, function, 4).until_blocked())
-    assert ([task.result() for task in tasks], len(compiles)) == ([6, 8], 1)
+    assert [task.result() for task in tasks] == [6, 8]
+    assert len(compiles) == 1
 
 
 @pytest.mark.slow

@@ -57,7 +57,8 @@ def run(tmp_path, headers):
             shutil.copytree(headers, folder)
         child = call(linear_layer, {"favourite": favourite}, TORCHINDUCTOR_CACHE_DIR=folder, **variables)
         *facts, unmatched = json.loads(child.stdout.splitlines()[-1])
-        assert (unmatched, "autopatch:" in child.stderr) == ([], False), child.stderr
+        assert unmatched == [], child.stderr
+        assert "autopatch:" not in child.stderr, child.stderr
         return tuple(facts)
 
     return in_process

@@ -44,7 +44,8 @@ def test_threads_that_come_together_tune_once():
     tasks = [Task(lambda: tuner.run(stream=0))]
     with pause:
         tasks.append(Task(lambda: tuner.run(stream=0)).until_blocked())
-    assert ([task.result() for task in tasks], tuner.timings) == (tuner.launchers * 2, 1)
+    assert [task.result() for task in tasks] == tuner.launchers * 2
+    assert tuner.timings == 1
 
 
 @pytest.mark.harmless

@@ -50,7 +50,8 @@ def test_six_processes_give_one_result_in_each_mode(tmp_path):
     first += begin(tmp_path, "first", (1, 3, 5), AUTOPATCH_UNPINNED="first")
     replays = finish("replay", begin(tmp_path, "replay", range(6), **replay))
     replays += finish("replay from its own caches", begin(tmp_path, "replay", range(6), **replay))
-    assert (answers(finish("first", first)), answers(finish("spmd", ranks))) == ([1] * 4, [1] * 4)
+    assert answers(finish("first", first)) == [1] * 4
+    assert answers(finish("spmd", ranks)) == [1] * 4
     assert replays == [recorded | {"timings": 0}] * 12
     assert min(answers(stock)) > 1
 

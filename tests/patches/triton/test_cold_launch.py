@@ -35,7 +35,8 @@ def test_overlapping_tunings_keep_their_own_data(disable, wait, restore):
     with pause:
         second = Task(kernel.run, theirs, 2).until_blocked()
     added = 1 if restore else 4
-    assert (first.result(), second.result()) == (100 + added, 7000 + added)
+    assert first.result() == 100 + added
+    assert second.result() == 7000 + added
 
 
 @pytest.mark.parametrize("entry", ["warm key", "warmup"])
@@ -59,8 +60,10 @@ def test_a_key_is_tuned_once_and_tunings_do_not_overlap(disable):
     tasks = [Task(kernel.run, None, 1)]
     with pause:
         tasks += [Task(one.run, None, 1).until_blocked() for one in (kernel, kernel, other)]
-        assert (kernel.timed, other.timed) == ([], [])
-    assert ([task.result() for task in tasks], len(kernel.timed)) == ([32] * 4, 3)
+        assert kernel.timed == []
+        assert other.timed == []
+    assert [task.result() for task in tasks] == [32] * 4
+    assert len(kernel.timed) == 3
 
 
 @pytest.mark.on_stock(TUNER_RACE)
@@ -79,7 +82,8 @@ def test_tunings_that_interleave_restore_their_own_data():
     first = Task(kernel.run, torch.tensor(100.0), 0)
     first.add_done_callback(lambda _: first_done.set())
     assert inside[0].wait(LONG)
-    assert (on_thread(kernel.run, torch.tensor(7000.0), 1), first.result()) == (7001, 101)
+    assert on_thread(kernel.run, torch.tensor(7000.0), 1) == 7001
+    assert first.result() == 101
 
 
 @pytest.mark.harmless
@@ -89,7 +93,8 @@ def test_a_hook_that_launches_a_key_whose_tuner_waits_for_our_turn():
     outer = Task(tuned(lambda x, n, B: pause() or inner.run(None, 1)).run, None, 1)
     with pause:
         other = Task(inner.run, None, 1).until_blocked()
-    assert (outer.result(), other.result()) == (32, 32)
+    assert outer.result() == 32
+    assert other.result() == 32
 
 
 @pytest.mark.harmless
@@ -154,7 +159,8 @@ def test_threads_that_race_read_their_own_best_config(disable):
     slow = Task(launch_and_read, 16)
     with pause:
         quick = Task(launch_and_read, 64).until_blocked()
-    assert (slow.result(), quick.result()) == ((16, 16), (64, 64))
+    assert slow.result() == (16, 16)
+    assert quick.result() == (64, 64)
 
 
 def test_an_exception_frees_the_lock_and_the_arguments():
@@ -164,7 +170,8 @@ def test_an_exception_frees_the_lock_and_the_arguments():
     reference = weakref.ref(x)
     del x
     gc.collect()
-    assert (reference(), on_thread(tuned().run, None, 1)) == (None, 32)
+    assert reference() is None
+    assert on_thread(tuned().run, None, 1) == 32
 
 
 @pytest.mark.harmless
@@ -201,7 +208,8 @@ def test_a_hook_that_compiles_against_a_compile_that_tunes():
     assert in_tuning.wait(LONG)
     backend = Backend(lambda: (in_compile.set(), tuned().run(None, 1))[1])
     assert on_thread(torch.compile(new_function(), backend=backend), torch.ones(1)) == 2
-    assert (tuning.result(), backend.seen) == (2, [32])
+    assert tuning.result() == 2
+    assert backend.seen == [32]
 
 
 def test_dynamo_compiles_nothing_under_the_tuning_lock():
@@ -234,9 +242,13 @@ def test_another_librarys_wrapper_sees_every_launch(theirs_first):
     first = Task(kernel.run, None, 1)
     with pause:
         second = Task(kernel.run, None, 2).until_blocked()
-    assert (first.result(), second.result(), kernel.run(None, 1)) == (32, 32, 32)
+    assert first.result() == 32
+    assert second.result() == 32
+    assert kernel.run(None, 1) == 32
     autopatch.uninstall()
-    assert (kernel.run(None, 1), kernel.run(None, 3), len(calls)) == (32, 32, 5)
+    assert kernel.run(None, 1) == 32
+    assert kernel.run(None, 3) == 32
+    assert len(calls) == 5
 
 
 @pytest.mark.harmless
@@ -264,4 +276,5 @@ def test_a_real_kernel_through_heuristics_with_restore_value():
     with pause:
         second = Task(kernel[(1,)], theirs, 4).until_blocked()
     first.result(), second.result()
-    assert (mine.tolist(), theirs.tolist()) == ([101] * 8, [7001] * 4)
+    assert mine.tolist() == [101] * 8
+    assert theirs.tolist() == [7001] * 4

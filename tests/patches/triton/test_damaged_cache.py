@@ -49,8 +49,10 @@ def test_a_healthy_entry_is_not_touched(tmp_path, caplog):
     restart(TRITON_CACHE_DIR=tmp_path)
     healthy = fork(launch)()
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
-    assert (fork(launch)(), {path: path.stat().st_mtime_ns for path in before}) == (healthy, before)
-    assert (launch(), messages(caplog)) == (healthy, [])
+    assert fork(launch)() == healthy
+    assert {path: path.stat().st_mtime_ns for path in before} == before
+    assert launch() == healthy
+    assert messages(caplog) == []
 
 
 @(pytest.mark.harmless if TRITON >= (3, 8) else pytest.mark.on_stock("Unknown key: 'cubin'"))
@@ -81,7 +83,8 @@ def test_a_damaged_launcher_library_is_built_again(damage, tmp_path, caplog):
     fork(load)()
     (library,) = tmp_path.glob(f"*/launcher{sysconfig.get_config_var('EXT_SUFFIX')}")
     DAMAGES[damage](library)
-    assert (load(), [str(library) in message for message in messages(caplog)]) == ("launcher", [True])
+    assert load() == "launcher"
+    assert [str(library) in message for message in messages(caplog)] == [True]
 
 
 @pytest.mark.on_stock("JSONDecodeError")

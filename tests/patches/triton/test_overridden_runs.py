@@ -40,15 +40,18 @@ def test_a_pin_holds_where_the_library_prunes(way, caplog):
     kernel = kernel_with(tunes_by_itself, way, AUTOPATCH_STRICT=1)
     autopatch.pin(kernel, B=64)
     assert [kernel[(1,)](None, n) for n in (1, 1, 2)] == [64] * 3
-    assert (states()["autotune-choice"], messages(caplog)) == ("applied", [])
+    assert states()["autotune-choice"] == "applied"
+    assert messages(caplog) == []
 
 
 @pytest.mark.parametrize("way", ["replaced", "overridden"])
 def test_a_pin_that_cannot_hold_is_reported(way, caplog):
     kernel = kernel_with(takes_the_first, way)
-    assert (kernel[(1,)](None, 1), messages(caplog)) == (16, [])
+    assert kernel[(1,)](None, 1) == 16
+    assert messages(caplog) == []
     autopatch.pin(kernel, B=64)
-    assert ([kernel[(1,)](None, 1) for _ in range(2)], states()["autotune-choice"]) == ([16, 16], "bypassed")
+    assert [kernel[(1,)](None, 1) for _ in range(2)] == [16, 16]
+    assert states()["autotune-choice"] == "bypassed"
     assert ["takes_the_first chooses the configs" in message for message in messages(caplog)] == [True]
 
 
@@ -63,4 +66,6 @@ def test_an_override_that_calls_ours_is_not_reported(caplog):
     kernel = kernel_with(
         lambda *args, **kwargs: Autotuner.run(*args, **kwargs), "overridden", AUTOPATCH_UNPINNED="first"
     )
-    assert (kernel[(1,)](None, 1), messages(caplog), "bypassed" in states().values()) == (16, [], False)
+    assert kernel[(1,)](None, 1) == 16
+    assert messages(caplog) == []
+    assert "bypassed" not in states().values()

@@ -74,8 +74,11 @@ def meeting(count):
 @pytest.mark.on_stock("BrokenBarrierError")
 def test_the_grid_compiles_at_once_and_is_timed_in_order(tmp_path):
     rig, before = Rig(tmp_path, meeting(4)), threading.active_count()
-    assert (rig.launch(), rig.timed(), sorted(rig.blocks())) == (32, list(BLOCKS), list(BLOCKS))
-    assert (threading.active_count(), [kind for kind, _ in rig.events].count("launch")) == (before, 5)
+    assert rig.launch() == 32
+    assert rig.timed() == list(BLOCKS)
+    assert sorted(rig.blocks()) == list(BLOCKS)
+    assert threading.active_count() == before
+    assert [kind for kind, _ in rig.events].count("launch") == 5
 
 
 @pytest.mark.on_stock("BrokenBarrierError")
@@ -83,7 +86,8 @@ def test_warmup_compiles_at_once_and_returns_finished_kernels_in_order(tmp_path)
     rig = Rig(tmp_path, meeting(4))
     kernels = rig.kernel.warmup(torch.int32, 3, grid=(1,))
     assert [(type(k).__name__, k.src.constants[(2,)]) for k in kernels] == [("CompiledKernel", b) for b in BLOCKS]
-    assert (len(rig.compiled), rig.events) == (4, [])
+    assert len(rig.compiled) == 4
+    assert rig.events == []
 
 
 @pytest.mark.harmless
@@ -107,14 +111,16 @@ def test_every_compile_is_on_the_callers_device(tmp_path):
     driver.get_current_device = lambda: getattr(here, "device", 0)
     driver.get_current_target = lambda: GPUTarget("cuda", (90, 80)[driver.get_current_device()], 32)
     driver.set_current_device = lambda device: setattr(here, "device", device)
-    assert (rig.launch(), seen) == (32, [80] * 4)
+    assert rig.launch() == 32
+    assert seen == [80] * 4
 
 
 @pytest.mark.on_stock("BrokenBarrierError")
-def test_code_is_generated_on_the_launching_thread_once_and_in_order(tmp_path):
+def test_code_is_generated_on_the_launching_thread_once_and_for_the_largest_config_first(tmp_path):
     rig, filters = Rig(tmp_path, meeting(4)), list(warnings.filters)
     rig.launch()
-    assert (rig.generated, warnings.filters) == ([(block, threading.get_ident()) for block in BLOCKS], filters)
+    assert rig.generated == [(block, threading.get_ident()) for block in reversed(BLOCKS)]
+    assert warnings.filters == filters
 
 
 def autotuned(function, values, name="B", **options):
@@ -213,7 +219,8 @@ def test_configs_that_are_never_launched_are_not_compiled(tmp_path, way):
     else:
         rig.kernel._do_bench, triton.testing.do_bench = stub if way == "do_bench" else None, stub
         triton.runtime.driver.active.get_benchmarker = lambda: triton.testing.do_bench
-    assert (rig.launch(), rig.blocks()) == (16, [16])
+    assert rig.launch() == 16
+    assert rig.blocks() == [16]
 
 
 @pytest.mark.on_stock("BrokenBarrierError")
@@ -227,7 +234,8 @@ def test_a_post_compile_hook_hears_of_each_config_when_stock_would_tell_it(tmp_p
 @pytest.mark.harmless
 def test_errors_are_stocks(tmp_path):
     rig = Rig(tmp_path, blocks=(1, 16, 32))
-    assert (rig.launch(), rig.kernel.configs_timings[rig.kernel.configs[0]][0]) == (32, float("inf"))
+    assert rig.launch() == 32
+    assert rig.kernel.configs_timings[rig.kernel.configs[0]][0] == float("inf")
     assert sorted(rig.blocks()) == [1, 16, 32]
     rig = Rig(tmp_path, blocks=(16, 24, 32))
     with pytest.raises(triton.CompilationError, match="power of 2"):
@@ -255,7 +263,8 @@ def test_it_is_stocks_way_when_someone_watches(tmp_path, watcher):
     timed_before = []
     rig = Rig(tmp_path, lambda block: timed_before.append(len(rig.timed())))
     WATCHERS[watcher](rig)
-    assert (rig.launch(), timed_before) == (32, [0, 1, 2, 3])
+    assert rig.launch() == 32
+    assert timed_before == [0, 1, 2, 3]
     assert rig.compiled == [(block, threading.get_ident()) for block in BLOCKS]
 
 
@@ -308,12 +317,14 @@ def test_a_known_winner_compiles_one_config(tmp_path, way):
     later = rig(TRITON_ALWAYS_COMPILE=1)
     if way == "pin":
         autopatch.pin(later.kernel, B=32)
-    assert ([later.launch()], later.timed()) == (later.blocks(), [])
+    assert [later.launch()] == later.blocks()
+    assert later.timed() == []
 
 
-def test_ctrl_c_ends_the_pool_and_the_next_launch_works(tmp_path):
+@pytest.mark.parametrize("moment", [128, 16], ids=["while asking ahead", "while waiting"])
+def test_ctrl_c_ends_the_pool_and_the_next_launch_works(moment, tmp_path):
     def during(block):
-        if block == 32 and not interrupted and threading.current_thread() is not threading.main_thread():
+        if block == moment and not interrupted and threading.current_thread() is not threading.main_thread():
             interrupted.append(block)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
@@ -321,7 +332,8 @@ def test_ctrl_c_ends_the_pool_and_the_next_launch_works(tmp_path):
     rig = Rig(tmp_path, during, threads=2)
     with pytest.raises(KeyboardInterrupt):
         rig.launch()
-    assert (threading.active_count(), rig.launch()) == (before, 32)
+    assert threading.active_count() == before
+    assert rig.launch() == 32
 
 
 @pytest.mark.harmless
@@ -338,10 +350,11 @@ def test_ranks_that_share_a_folder_start_at_different_places(tmp_path):
     def order(rank, mode):
         rig = Rig(tmp_path / mode / str(rank), threads="", RANK=rank, LOCAL_WORLD_SIZE=4, AUTOPATCH_RANKS=mode)
         os.sched_getaffinity = lambda pid: range(4)
-        assert (rig.launch(), rig.timed()) == (32, list(BLOCKS))
+        assert rig.launch() == 32
+        assert rig.timed() == list(BLOCKS)
         return rig.blocks()[0]
 
-    assert [fork(order, *case)() for case in ((1, "off"), (6, "off"), (1, "mpmd"))] == [32, 64, 16]
+    assert [fork(order, *case)() for case in ((1, "off"), (6, "off"), (1, "mpmd"))] == [32, 64, 128]
 
 
 @pytest.mark.harmless

@@ -60,7 +60,9 @@ def test_a_tenth_of_the_time_finds_the_same_winner(fastest):
         return fastest * (1 + 0.08 * abs(block - 7))
 
     stock, ours = tune(milliseconds, "quick-timing"), tune(milliseconds)
-    assert (stock.winner, ours.winner, ours.now < 0.1 * stock.now) == (7, 7, True)
+    assert stock.winner == 7
+    assert ours.winner == 7
+    assert ours.now < 0.1 * stock.now
 
 
 @pytest.mark.harmless
@@ -78,7 +80,8 @@ def test_the_leaders_are_told_apart_under_noise_and_on_a_gpu_that_slows_down(see
         return (0.95 if block == 9 else 1 if block % 3 == 0 else 1.4) * (1 + heat) * rng.uniform(1, 1.04)
 
     gpu, rng = Gpu(milliseconds), random.Random(seed)
-    assert (gpu.kernel().run(None, 1), len(gpu.launches) < 200) == (9, True)
+    assert gpu.kernel().run(None, 1) == 9
+    assert len(gpu.launches) < 200
 
 
 @pytest.mark.harmless
@@ -92,7 +95,8 @@ def test_hooks_restores_failures_and_timings_are_as_on_stock():
     kernel = gpu.kernel(restore_value=["x"])
     for config in kernel.configs[1:-1]:
         config.pre_hook = lambda arguments: hooked.append(arguments["B"])
-    assert (kernel.run(torch.full((1,), 10.0), 1), hooked) == (11, gpu.launches)
+    assert kernel.run(torch.full((1,), 10.0), 1) == 11
+    assert hooked == gpu.launches
     assert list(kernel.configs_timings) == kernel.configs
     expected = [[math.inf if block in (0, 11) else 1 + block / 100] * 3 for block in range(12)]
     assert list(kernel.configs_timings.values()) == list(map(pytest.approx, expected))
@@ -127,7 +131,8 @@ def test_a_new_key_in_a_capture_raises_before_any_launch(options):
     ):
         kernel.run(None, 77)
     gpu.is_capturing = False
-    assert (gpu.launches[:], kernel.run(None, 77)) == ([], 0)
+    assert gpu.launches[:] == []
+    assert kernel.run(None, 77) == 0
 
 
 @pytest.mark.parametrize(
@@ -143,4 +148,5 @@ def test_what_needs_no_timing_works_in_a_capture(way):
     kernel, gpu.is_capturing = gpu.kernel(**options.get(way, {})), True
     if way == "pin":
         autopatch.pin(kernel, B=0)
-    assert (kernel.run(None, 1), gpu.launches) == (0, [0])
+    assert kernel.run(None, 1) == 0
+    assert gpu.launches == [0]

@@ -47,7 +47,9 @@ def test_a_workers_allocator_reaches_only_what_it_starts():
     use("main")
     pool = ThreadPoolExecutor(1)
     seen = on_thread(lambda: (use("worker"), allocate(), on_thread(allocate), pool.submit(allocate).result())[1:])
-    assert (seen, allocate(), pool.submit(allocate).result()) == (("worker",) * 3, "main", "main")
+    assert seen == ("worker",) * 3
+    assert allocate() == "main"
+    assert pool.submit(allocate).result() == "main"
 
 
 @per_context_allocator
@@ -62,7 +64,8 @@ def test_save_set_and_restore_does_not_hide_a_later_allocator():
     pool = ThreadPoolExecutor(1)
     pool.submit(borrow).result()
     borrow()
-    assert (allocate(), pool.submit(allocate).result()) == ("first", "first")
+    assert allocate() == "first"
+    assert pool.submit(allocate).result() == "first"
     use("second")
     assert pool.submit(allocate).result() == "second"
 
@@ -96,10 +99,15 @@ def test_inductors_allocator_holds_in_its_context_until_that_context_sets_anothe
     pool = ThreadPoolExecutor(1)
     pool.submit(set_as_inductor).result()
     use("main")
-    assert (pool.submit(allocate).result(), allocate(), on_thread(allocate)) == ("inductor", "main", "main")
+    assert pool.submit(allocate).result() == "inductor"
+    assert allocate() == "main"
+    assert on_thread(allocate) == "main"
     set_as_inductor()
-    assert (allocate(), on_thread(allocate)) == ("inductor", "inductor" if THREADS_INHERIT else "main")
-    assert (use("next"), allocate(), pool.submit(lambda: (use("own"), allocate())[1]).result()) == (None, "next", "own")
+    assert allocate() == "inductor"
+    assert on_thread(allocate) == ("inductor" if THREADS_INHERIT else "main")
+    assert use("next") is None
+    assert allocate() == "next"
+    assert pool.submit(lambda: (use("own"), allocate())[1]).result() == "own"
 
 
 @pytest.mark.harmless
@@ -201,7 +209,8 @@ def test_a_passing_error_is_retried(owner, name, ending, code, tmp_path):
         sample_kernels.write_block_size.device_caches.clear()
     failed = inject(owner, name, code, 2, ending)
     launch()
-    assert (len(failed), events[-1]) == (2, ("launch", 77))
+    assert len(failed) == 2
+    assert events[-1] == ("launch", 77)
 
 
 @pytest.mark.harmless

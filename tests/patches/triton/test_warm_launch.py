@@ -136,5 +136,7 @@ def test_a_subclass_that_fills_the_cache_itself_as_fla_does():
 
     timer, base = Timer(), tuned()
     kernel = Prefilled(base.fn, base.arg_names, base.configs, ["n"], None, None, do_bench=timer)
-    assert (kernel.run(None, 1), len(timer.timed), kernel.run(None, 2)) == (16, 0, 32)
+    assert kernel.run(None, 1) == 16
+    assert len(timer.timed) == 0
+    assert kernel.run(None, 2) == 32
     assert triton.runtime.Autotuner.run.serialized is True

@@ -26,7 +26,7 @@ def apply(config_module: Any, edits: Edits) -> None:
 
 
 def wrap_spawn(spawn: Any, edits: Edits) -> None:
-    """For multiprocessing's module of that name, and loky's."""
+    """Wrap the `spawn` module of multiprocessing, or that of loky."""
 
     def receive_and_prepare(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
         child.receive()  # a fork server has imported torch before it knew of this child

@@ -15,14 +15,14 @@ MAILBOX = "_autopatch_settings"  # an attribute of `multiprocessing` in the chil
 class Note(NamedTuple):
     """What the parent says of one setting."""
 
-    origin: str | None  # of its assignment, if a scalar travels
+    origin: str | None  # where the parent assigned it. None if no value travels
     value: Any
-    baseline: Any  # what the setting's default came from. Where the child's differs, a variable was set for the child
-    stays: bool  # the parent read something else
+    baseline: Any  # what the default came from. If the child's differs, a variable was set for the child
+    stays: bool  # the parent has another value, which cannot travel
 
 
 notes: dict[tuple[str, str], Note] = {}  # from our parent, by module and key
-torchs_variables: dict[str, dict[str, str]] = {}  # torch's, as each config module found them
+torchs_variables: dict[str, dict[str, str]] = {}  # torch's variables at each config module's import
 
 
 def adopt(module: Any, edits: Edits) -> None:

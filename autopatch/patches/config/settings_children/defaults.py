@@ -25,7 +25,7 @@ def fill(module: Any, edits: Edits) -> None:
 
 
 def baseline_of(module: Any, key: str) -> Any:
-    """Most of torch's variables are read by plain code, so one that repeats the default shows only by its name."""
+    """Describe where a default came from. A variable of torch's that equals the default shows only by its name."""
     entry = module._config[key]
     ending = "_" + key.rpartition(".")[2].upper()
     named = sorted(item for item in torchs_variables.get(module.__name__, {}).items() if item[0].endswith(ending))

@@ -25,7 +25,7 @@ _PER_PROCESS = {
 
 
 class _Call:
-    """Is unpickled as a call, which needs only the standard library."""
+    """Unpickling this makes a call. That needs only the standard library, so the child may lack autopatch."""
 
     def __init__(self, function: Any, *args: Any) -> None:
         self.call = function, args

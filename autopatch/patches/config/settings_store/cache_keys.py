@@ -60,7 +60,7 @@ def check_shape(config_module: Any, edits: Edits) -> None:
 
 
 def _hash_afresh(wrapped: Any, module: Any, args: Args, kwargs: Kwargs) -> Any:
-    """torch 2.12 keeps one digest for all threads."""
+    """torch 2.12 keeps one digest for all threads, so we must compute this thread's each time."""
     return wrapped.__func__(_WithoutDigest(module))
 
 

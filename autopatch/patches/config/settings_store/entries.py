@@ -20,7 +20,7 @@ _modules = sys.modules
 
 
 class ConfigSetting(Setting, PassesForContextVar):
-    """Has the methods of a ContextVar that torch calls."""
+    """A Setting with those methods of a ContextVar that torch calls."""
 
     __slots__ = ("entry", "place", "stock", "unset")
 
@@ -90,7 +90,7 @@ class ConfigSetting(Setting, PassesForContextVar):
 
 
 class LateSetting(ConfigSetting):
-    """For a module that was in use before `install()`: other contexts keep what they had set, as a last resort."""
+    """A setting that was in use before `install()`. If nothing else is set, a context keeps its earlier value."""
 
     __slots__ = ()
 

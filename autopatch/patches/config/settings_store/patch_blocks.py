@@ -31,7 +31,7 @@ class _Line:
 
 
 def _entries(module: Any, changes: dict[str, Any]) -> Iterator[tuple[Any, str, Any, Any]]:
-    """Each change's module, key, entry and value, and then those that it is an alias of. torch rejects unknown keys."""
+    """Yield the module, key, entry and value of each change, and of what it is an alias of. Skip unknown keys."""
     for key, value in changes.items():
         owner = module
         while (entry := getattr(owner, "_config", {}).get(key)) is not None:

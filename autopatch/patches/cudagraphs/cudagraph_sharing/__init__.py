@@ -64,7 +64,7 @@ def apply(trees: Any, edits: Edits) -> None:
         try:
             for manager in threads.managers_of_worker() if edits.is_on else ():
                 outputs.before_handing_on(manager, result)
-        except Exception as error:  # from the device. Whoever waits for the future must hear of it
+        except Exception as error:  # a device error, which whoever waits for the future must get
             return self.set_exception(error)
         return set_result.__wrapped__(self, result)
 
@@ -74,7 +74,7 @@ def apply_to_compile_fx(compile_fx: Any, edits: Edits) -> None:
 
 
 def _outlast_threads(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    """torch's function holds its callables only in a `threading.local`."""
+    """torch keeps each recording in a `threading.local`. We hold the graph too, so that it outlasts a thread."""
     run = wrapped(*args, **kwargs)
     run._autopatch_graph = _graphs[id(args[0])] = _Graph()
     return run
@@ -105,7 +105,7 @@ def _calls_custom_ops(model: Any) -> bool:
 
 
 def _record(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
-    """An earlier thread may have done the warm-up. cuBLAS and cuDNN set each thread up, which no capture allows."""
+    """If an ended thread did the warm-up, run once more. cuBLAS and cuDNN set each thread up, which ends a capture."""
     inputs, function_id = args
     if threads.has_inherited():
         function = manager.ids_to_funcs[function_id]

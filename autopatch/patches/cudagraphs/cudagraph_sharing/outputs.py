@@ -70,7 +70,7 @@ def _move_those_in_use(manager: Any, answer: Any) -> None:
 
 
 def _live(nodes: Any) -> list[tuple[Any, int, Any]]:
-    """The node, place and storage of each output that something still refers to."""
+    """Return the node, index and storage of each output that something still refers to."""
     storage_at = sys.modules["torch"].UntypedStorage._new_with_weak_ptr
     return [
         (node, index, storage_at(address))
@@ -87,16 +87,16 @@ def _move(manager: Any, storages: list[Any], *, is_private: bool) -> None:
 
     torch = sys.modules["torch"]
     moving = {storage._cdata: storage for storage in storages}
-    synchronize()  # it may have been made on another stream
+    synchronize()  # the output may have been made on another stream
     try:
         copies = [storage.clone() for storage in moving.values()]
     except torch.OutOfMemoryError:
         log.warn_once("there is no memory to move a CUDA graph's output, so the next call overwrites it as on stock")
         return
-    synchronize()  # readers on any stream find the copy complete
+    synchronize()  # a reader on any stream must find the copy complete
     for storage, copy in zip(moving.values(), copies, strict=True):
         storage._swap_data_ptr_(copy)
-    synchronize()  # and those who took the old address have finished with it
+    synchronize()  # a reader that took the old address must have finished with it
     # To torch, each now looks like an output that its user has dropped.
     for node, index, storage in _live(manager.current_node._path_from_root):
         if storage._cdata in moving:
@@ -109,7 +109,7 @@ def _move(manager: Any, storages: list[Any], *, is_private: bool) -> None:
 
 
 def keep_memory(wrapped: Any, owner: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A wrapper for the end of a tree manager. Its memory then goes with the last output that is in it."""
+    """Wrap the end of a tree manager, so that its memory is freed only with the last output that lies in it."""
     manager = getattr(owner, "tree_manager", owner)
     if manager is not None and manager.current_node is not None:
         for _, _, storage in _live(manager.current_node._path_from_root):

@@ -21,7 +21,7 @@ class ThreadGraphs:
         # What torch keeps in its thread-locals.
         self.state: dict[str, Any] = {"tree_manager_containers": {}, "tree_manager_locks": defaultdict(threading.Lock)}
         self.recordings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # torch's callables
-        self.calls = 0  # of compiled functions. Each begins a step, unless the thread marks its steps
+        self.calls = 0  # each call of a compiled function begins a step, unless the thread marks its steps
         self.marks = 0
         self.is_reusable = True  # false once it has a graph that may depend on its thread
 
@@ -37,7 +37,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _main = ThreadGraphs(is_worker=False)
-_strays = ThreadGraphs(is_worker=False)  # for a backward pass whose starter has called no graph. It runs as on stock
+_strays = ThreadGraphs(is_worker=False)  # for backward passes of threads that have called no graph
 _workers: list[ThreadGraphs] = []
 _spare: list[ThreadGraphs] = []
 
@@ -100,7 +100,7 @@ def managers_of_worker() -> list[Any]:
 
 
 class _Generation(int):
-    """Each compiled call adds one to dynamo's generation, in closures that exist already."""
+    """Counts each thread's calls. They add one to dynamo's generation, in closures that we cannot wrap."""
 
     def __add__(self, other: int) -> int:
         if graphs := _thread.graphs or _of_backward_pass():

@@ -82,7 +82,7 @@ def _check_limit(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> An
 
 
 def _note_skip(wrapped: Any, skip: Any, args: Args, kwargs: Kwargs) -> None:
-    """Dynamo catches it, and older releases keep no reason."""
+    """Note why a frame is skipped. Dynamo catches this exception, and older releases drop its reason."""
     wrapped(*args, **kwargs)
     if current := scope_value(_Compile):
         current.why_skipped = str(skip)
@@ -103,7 +103,7 @@ def _note_cause(current: _Compile, earlier_variants: int, limit: str) -> None:
 
 
 def _run_miss(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Around the wait for dynamo's lock."""
+    """Note when the miss began, so that an event can say how long it waited for dynamo's lock."""
     frame = args[0]
     result = Scope({_MISSED_AT: time.perf_counter()}).run(wrapped, *args, **kwargs)
     reason = getattr(result, "skip_reason", None) or ""  # from torch 2.13
@@ -113,7 +113,7 @@ def _run_miss(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def note_shared(frame: Any) -> None:
-    """The thread has waited for another's compile, and runs that."""
+    """Note that this thread has waited for another thread's compile, and will run that code."""
     current = _describe(frame)
     events.count(events.functions, current.name, duplicates_avoided=1)
     events.add(
@@ -140,7 +140,7 @@ def _run_compile(wrapped: Any, converter: Any, args: Args, kwargs: Kwargs) -> An
 
 
 def _run_inductor(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    """For a compile that does not pass dynamo."""
+    """Note a compile that does not pass through dynamo, such as that of a backward graph."""
     lower = partial(wrapped, *args, **kwargs)
     if scope_value(_Compile):
         return lower()

@@ -53,7 +53,7 @@ def _export_alone(wrapped: Any, tracer: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _count_own_modes(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    """At each miss, dynamo pops as many modes as this says. It must not pop another thread's."""
+    """At each miss, dynamo pops as many modes as this returns. It must not pop those of another thread's export."""
     if not wrapped():
         return 0
     native = sys.modules["torch"]._C

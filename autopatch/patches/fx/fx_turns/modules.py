@@ -25,7 +25,7 @@ def confine(wrapped: Any, patcher: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 class _Method:
-    """It chooses when Python looks the method up, so no frame of ours shows in a node's stack trace."""
+    """Chooses the traced or the original method at lookup, so that no frame of ours shows in a node's stack trace."""
 
     def __init__(self, trace: Trace, traced: Any, untraced: Any) -> None:
         update_wrapper(self, traced)
@@ -54,7 +54,7 @@ def _takes_part(trace: Trace, module: Any) -> bool:
 
 
 def _is_make_fx(tracer: Any) -> bool:
-    """It records only threads that have its dispatch mode."""
+    """Unlike a symbolic trace, make_fx records only the threads that have its dispatch mode."""
     return hasattr(tracer, "tensor_tracker")
 
 

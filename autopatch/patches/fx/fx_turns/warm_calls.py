@@ -17,7 +17,7 @@ _SOURCE = re.compile(r"([GL])\['(\w+)'\]((?:\.\w+)*)")  # such as G['math'].sqrt
 
 
 def find(frame: Any, edits: Edits) -> Any:
-    """The result for this miss, if only FX's wrappers have caused it."""
+    """Return the result for this miss if only FX's wrappers have caused it, and None otherwise."""
     lookup = entries.current_lookup()
     for code, guards, compile_id in entries.candidates(frame, lookup) if lookup else ():
         root = _accepting_wrappers(guards, {"G": guards.global_scope["G"], "L": frame.f_locals})
@@ -47,7 +47,7 @@ def _accepting_wrappers(guards: Any, scopes: dict[str, dict[str, Any]]) -> Any:
 
 
 def _accepts(node: Any, value: Any) -> bool:
-    """False also if the node guards on more than a function's fixed parts, such as `__code__`."""
+    """Whether the node's guards pass for the value. We can check only a function's fixed parts, such as `__code__`."""
     for child in node.get_child_managers():
         part = child.get_source().removeprefix(f"{node.get_source()}.")
         if part not in ("__code__", "__name__", "__module__") or not _accepts(child, getattr(value, part, None)):

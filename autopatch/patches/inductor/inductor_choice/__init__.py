@@ -37,7 +37,7 @@ def apply(heuristics: Any, edits: Edits) -> None:
 
 
 def _keep_grid(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    """Also in inductor's compile workers: the grid comes back with the kernel, and is cached with it."""
+    """Store the whole grid with the kernel, so that it comes back from inductor's compile workers and caches."""
     configs, _, inductor_meta, *_ = args
     inductor_meta.setdefault(GRID, list(map(sys.modules[_MODULE].config_to_dict, configs)))
     narrowed, *rest = wrapped(*args, **kwargs)
@@ -100,7 +100,7 @@ def _decide(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> None:
 
 
 def _is_open(tuner: Any) -> bool:
-    """Whether timing, now or in the run that filled the cache, has a say."""
+    """Whether timing decides this kernel's config, now or in the run that filled the cache."""
     return _grid(tuner) != [values_of(tuner.launchers[0].config)] or is_from_cache(tuner) or is_refined(tuner)
 
 
@@ -115,7 +115,7 @@ def _grid(tuner: Any) -> list[Items]:
 
 
 def _torchs_pick(tuner: Any, grid: list[Items]) -> list[Items]:
-    """Of a reduction's configs, the one that torch's deterministic mode takes. The grid's first may be far slower."""
+    """Return the config that torch's deterministic mode takes for a reduction. The grid's first may be far slower."""
     heuristics = sys.modules[_MODULE]
     pick = getattr(heuristics, "filter_reduction_configs_for_determinism", None)  # from torch 2.10
     if pick is None or "REDUCTION" not in tuner.heuristic_type.name or not all("XBLOCK" in dict(c) for c in grid):
@@ -124,7 +124,7 @@ def _torchs_pick(tuner: Any, grid: list[Items]) -> list[Items]:
 
 
 def _launcher(tuner: Any, config: Items, grid: list[Items]) -> Any:
-    """None if the kernel cannot run with this config."""
+    """Return a launcher for this config, or None if the kernel cannot run with it."""
     heuristics = sys.modules[_MODULE]
     for launcher in tuner.launchers:
         if values_of(launcher.config) == config:
@@ -153,7 +153,7 @@ def _shape(config: Items) -> list[tuple[str, type]]:
 
 
 def _close_losers(tuner: Any, winner: Any, launchers: list[Any]) -> None:
-    """As inductor does from torch 2.13. The garbage collector would unload them later, which ends any graph capture."""
+    """Unload the losers now, as inductor does from torch 2.13. A later garbage collection could end a graph capture."""
     if hasattr(tuner, "_release_static_launchers_except"):
         tuner.launchers = [one for one in launchers if one is not None and one.cache_hash != winner.cache_hash]
         tuner._release_static_launchers_except(winner)

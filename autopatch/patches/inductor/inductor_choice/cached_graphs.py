@@ -52,7 +52,7 @@ def _answers_in(entry: Any) -> list[tuple[Any, Items]]:
 
 
 def _stands(asked: ChoiceKey, config: Items) -> bool:
-    """If nothing overrules it, the cached answer is this process's winner."""
+    """Whether a cached graph's choice still holds. If no pin or peer overrules it, it counts as our winner."""
 
     def fits(other: Items) -> bool:
         return dict(other).keys() == dict(config).keys()

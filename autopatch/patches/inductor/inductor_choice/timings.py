@@ -139,7 +139,7 @@ def apply_to_padding(pad_mm: Any, edits: Edits) -> None:
 
 
 def _decide_padding(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> bool | None:
-    """Inductor's own answer is None before it has timed."""
+    """Ask `pins/` whether to pad. Inductor's own answer is None until it has timed both ways."""
 
     def fits(config: Items) -> bool:
         return [(name, type(value)) for name, value in config] == [("pad", bool)]

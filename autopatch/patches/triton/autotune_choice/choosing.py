@@ -1,4 +1,4 @@
-"""Takes a cold launch to `pins/`, and launches with the answer."""
+"""Asks `pins/` which config a cold launch should use, and launches with the answer."""
 
 from __future__ import annotations
 
@@ -71,14 +71,14 @@ def share(launch: ColdLaunch, edits: Edits, *, from_disk: bool) -> None:
         if place is not None:
             tuner.cache[launch.key] = question.valid[place]
         if from_disk and pins.asked_for(pins_too=False):
-            _reset_arguments(launch, question, tuner.cache[launch.key])  # as those will, who replay or adopt it
+            _reset_arguments(launch, question, tuner.cache[launch.key])  # a process that replays it does too
 
 
 def prune(stock: Callable[..., Any], tuner: Any, args: Args, kwargs: Kwargs, edits: Edits) -> Any:
-    """In the place of `Autotuner.prune_configs`, which is the first thing that any `run` does when it misses."""
+    """Stand in for `Autotuner.prune_configs`, which is the first thing that any `run` calls when it misses."""
     launch = launch_of(tuner)
     values = {} if launch is None else launch.scope.values
-    if decide.Choice in values and launch.key in tuner.cache:  # it should have hit, so that `run` has another key
+    if decide.Choice in values and launch.key in tuner.cache:  # that `run` must have a key of its own
         state_of(tuner).has_own_key = True
         del tuner.cache[launch.key]
     is_pruned = _Question in values and stock_parts.has_stock(tuner, "prune_configs")

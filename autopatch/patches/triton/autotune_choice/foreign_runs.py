@@ -14,7 +14,7 @@ from autopatch.patches.triton.state import state_of
 
 
 def narrow(tuner: Any, kwargs: dict[str, Any], configs: Any, edits: Edits) -> Any:
-    """The pruned grid, or its pinned config alone."""
+    """Return the pinned config alone if there is one, and the pruned grid otherwise."""
     from autopatch.pins import decide
 
     state_of(tuner).reached_pruning = True
@@ -28,7 +28,7 @@ def narrow(tuner: Any, kwargs: dict[str, Any], configs: Any, edits: Edits) -> An
 
 
 def watched(tuner: Any, launch: Callable[..., Any], edits: Edits) -> Callable[..., Any]:
-    """Only a launch can show whether another `run` comes to ours, as fla's does, or to our pruning."""
+    """Watch one launch, to learn whether the library's `run` calls ours, as fla's does, or at least prunes."""
     state = state_of(tuner)
     if state.checked_run is type(tuner).run or not pins.asked_for():
         state.checked_run = type(tuner).run

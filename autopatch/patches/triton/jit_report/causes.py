@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 from autopatch.patches.triton.describe import plain
 
 _MOST_REMEMBERED = 64
-_earlier: dict[int, deque[dict[str, _Argument]]] = {}  # by id of the JITFunction, whose hash is that of its source
+_earlier: dict[int, deque[Specialization]] = {}  # by id of the JITFunction, whose hash is that of its source
 
 
 class _Argument(NamedTuple):
-    """As far as the compiled code depends on it."""
+    """Those facts about an argument that the compiled code depends on."""
 
     kind: str  # "constexpr", "option", "integer", "pointer" or "other"
     text: str  # a value or a type
     is_multiple_of_16: bool = False
 
 
+Specialization = dict[str, _Argument]
 _ONE = _Argument("integer", "1")
 
 
@@ -30,8 +31,7 @@ class Change(NamedTuple):
     words: str
 
 
-def since_nearest(jit: Any, signature: Any, device: Any, constexprs: Any, options: Any, attrs: Any) -> list[Change]:
-    """Empty for the kernel's first compile."""
+def remember(jit: Any, signature: Any, device: Any, constexprs: Any, options: Any, attrs: Any) -> Specialization:
     new = {
         name: _describe(parameter, signature[name], constexprs.get((place,)), attrs.get((place,)))
         for place, (name, parameter) in enumerate(zip(signature, jit.params, strict=False))
@@ -40,10 +40,13 @@ def since_nearest(jit: Any, signature: Any, device: Any, constexprs: Any, option
     new["the device"] = _Argument("option", str(device))
     if id(jit) not in _earlier:
         weakref.finalize(jit, _earlier.pop, id(jit), None)
-    earlier = _earlier.setdefault(id(jit), deque(maxlen=_MOST_REMEMBERED))
-    changes = min((list(_changes(old, new)) for old in earlier.copy() if old != new), key=len, default=[])
-    earlier.appendleft(new)
-    return changes
+    _earlier.setdefault(id(jit), deque(maxlen=_MOST_REMEMBERED)).appendleft(new)
+    return new
+
+
+def since_nearest(jit: Any, new: Specialization) -> list[Change]:
+    """The list is empty for the kernel's first compile."""
+    return min((list(_changes(old, new)) for old in _earlier[id(jit)].copy() if old != new), key=len, default=[])
 
 
 def _describe(parameter: Any, triton_type: Any, constant: Any, attributes: Any) -> _Argument:
@@ -60,7 +63,7 @@ def _text(value: Any) -> str:
     return repr(plain(value))[:80]
 
 
-def _changes(earlier: dict[str, _Argument], new: dict[str, _Argument]) -> Iterator[Change]:
+def _changes(earlier: Specialization, new: Specialization) -> Iterator[Change]:
     for name, now in new.items():
         old = earlier.get(name, now)
         if old == now:

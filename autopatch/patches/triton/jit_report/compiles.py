@@ -53,10 +53,10 @@ class _Compile:
 
 def compile_kernel(wrapped: Any, jit: Any, args: Args, kwargs: Kwargs) -> Any:
     def begin_and_compile(current: _Compile) -> Any:
-        current.begin(describe.function_name(jit.fn), changes)
+        current.begin(describe.function_name(jit.fn), causes.since_nearest(jit, specialization))
         return wrapped(*args, **kwargs)
 
-    changes = causes.since_nearest(jit, *args[1:6])
+    specialization = causes.remember(jit, *args[1:6])
     if scope_value(events.RUNNING):
         return wrapped(*args, **kwargs)
     if warm_up := scope_value(_Compile):

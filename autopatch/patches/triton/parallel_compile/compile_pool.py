@@ -27,7 +27,7 @@ class _Generated(BaseException):
 
 
 class CompilePool:
-    """One launch's. It ends before the launch times anything, so the program never sees its threads."""
+    """The compile threads of one launch. They end before the launch times anything, so the program never sees them."""
 
     def __init__(self, grid_size: int, progress: Progress) -> None:
         self._progress = progress
@@ -39,7 +39,7 @@ class CompilePool:
         self._device = self._driver.get_current_device()
 
     def submit(self, src: Any, compile_it: Callable[[], Any]) -> Future[Any] | None:
-        """The future has the kernel or the error. None if no thread can start, as after the main script's end."""
+        """Return a future for the kernel. Return None if no thread can start, as after the main script has ended."""
         try:
             return self._ended(_until_generated(src, compile_it), None)  # it was in the cache folder
         except _Generated as generated:
@@ -86,14 +86,14 @@ class CompilePool:
         return future
 
     def _wait_for_room(self) -> None:
-        """Each launch may always have one compile running."""
+        """Wait if too many compiles are running. A launch that has none running never waits."""
         _running.difference_update([future for future in list(_running) if future.done()])
         self._collect()
         if len(self._mine) >= self._size or len(_running) >= self._size_in_process:
             self.wait_for_one()
 
     def wait_for_one(self) -> bool:
-        """False if none is running, or after the deadline."""
+        """Wait until one of our compiles ends. Return False if none is running, or after the deadline."""
         for _ in range(int(locks.LONG_WAIT) + 1 if self._mine else 0):
             wait(self._mine, 1, FIRST_COMPLETED)
             if self._collect():
@@ -109,10 +109,18 @@ class CompilePool:
         return len(done)
 
     def shut_down(self) -> None:
-        """After the deadline, the launch compiles for itself what has not ended."""
+        """Wait for our compiles. If one misses the deadline, the launching thread compiles that config itself."""
+        try:
+            self._wait_for_all()
+        except KeyboardInterrupt:  # a running compile cannot be stopped. A second Ctrl-C leaves it behind
+            self._wait_for_all()
+            raise
+        finally:
+            self._executor.shutdown(wait=not self._mine, cancel_futures=True)
+
+    def _wait_for_all(self) -> None:
         while self.wait_for_one():
             pass
-        self._executor.shutdown(wait=not self._mine, cancel_futures=True)
 
 
 def try_submit(executor: ThreadPoolExecutor, function: Callable[..., Any], *args: Any) -> Future[Any] | None:

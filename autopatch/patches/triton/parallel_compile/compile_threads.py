@@ -11,7 +11,7 @@ MOST_THREADS = 16
 
 
 def in_process() -> int:
-    """For all launches together."""
+    """How many configs may compile at once, over all launches of this process."""
     return options.current.compile_threads or min(cpus.for_this_rank(), MOST_THREADS)
 
 
@@ -22,11 +22,20 @@ def for_grid(size: int) -> int:
     return max(1, min(in_process(), size))
 
 
-def from_this_ranks_share(configs: list[Any]) -> list[Any]:
-    """Ranks start at different places, so that each finds most of the grid in the cache folder."""
+def in_compile_order(configs: list[Any]) -> list[Any]:
+    """The order changes no result, since the configs are timed in the grid's order afterwards."""
     sharing = _ranks_sharing_cache()
+    if sharing == 1:  # the slowest compile begins first, so that the others run beside it
+        return sorted(configs, key=_elements_per_warp, reverse=True)
+    # Ranks start at different places, so that each finds most of the grid in the cache folder.
     start = (ranks.rank() or 0) % sharing * len(configs) // sharing
     return configs[start:] + configs[:start]
+
+
+def _elements_per_warp(config: Any) -> float:
+    """Triton unrolls a block into each thread's code, so a compile takes longer the more elements a warp has."""
+    sizes = [value for value in config.kwargs.values() if type(value) is int and 1 < value < 2**20]
+    return sum(map(math.log2, sizes)) - math.log2(config.num_warps or 1)
 
 
 def _ranks_sharing_cache() -> int:

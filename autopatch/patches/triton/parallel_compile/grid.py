@@ -75,7 +75,7 @@ class GridCompile:
             self._why_serial = self._why_serial or "a hook may change a tensor descriptor"
 
     def compile(self, stock: Callable[..., Any], src: Any, **keywords: Any) -> Any:
-        """In the place of the JITFunction's `compile`.
+        """Stand in for the JITFunction's `compile`.
 
         No variable here may hold a future or an error. Its traceback holds this frame, and that cycle would keep the
         launch's tensors alive.
@@ -101,7 +101,7 @@ class GridCompile:
         return compile_it() if self.launch is None else self.launch.device_hold.step_aside(compile_it)
 
     def compile_ahead(self) -> None:
-        configs = compile_threads.from_this_ranks_share(self._ahead)
+        configs = compile_threads.in_compile_order(self._ahead)
         self._ahead = []
         if not configs:
             return
@@ -127,7 +127,7 @@ class GridCompile:
             pool.shut_down()
 
     def _ask_for(self, config: Any) -> bool:
-        """False if we must ask for no more."""
+        """Begin this config's compile. Return False if the launch is at fault, so that all would fail."""
         try:
             if self.launch is None:
                 self.tuner.fn.warmup(*self._args, **self._kwargs, **config.all_kwargs())
@@ -147,7 +147,7 @@ class GridCompile:
         return True
 
     def _build_launcher(self, pool: CompilePool) -> None:
-        """Up to Triton 3.6 that compiles C code, which serves the whole grid. Do it while the last configs compile."""
+        """Up to Triton 3.6, the grid's launcher is C code. Build it while the last configs compile."""
         futures = list(filter(None, self._futures.values()))
         if not any(future.done() for future in futures):
             pool.wait_for_one()
@@ -160,7 +160,7 @@ class GridCompile:
         return bool(config.pre_hook or self.tuner.user_defined_pre_hook)
 
     def forget(self) -> None:
-        """The errors' tracebacks hold the arguments."""
+        """Drop the futures and errors, whose tracebacks would keep the launch's tensors alive."""
         self._futures.clear()
         self._request_errors.clear()
 
@@ -170,7 +170,7 @@ def _is_done(future: Future[Any] | None) -> bool:
 
 
 def why_serial(tuner: Any) -> str:
-    """Empty if the grid can compile in parallel."""
+    """Return the reason, or an empty string if the grid can compile in parallel."""
     triton = _triton()
     jit = stock_parts.jit_function(tuner)
     if options.current.compile_threads == 1:

@@ -37,7 +37,7 @@ class _Candidate(NamedTuple):
 
 
 class QuickTiming:
-    """Of one grid."""
+    """The timing of one grid."""
 
     def __init__(self, tuner: Any, grid_size: int) -> None:
         self.tuner = tuner
@@ -51,7 +51,7 @@ class QuickTiming:
         self._next_step: Callable[..., Any] | None = None
 
     def time_config(self, bench: Callable[[], Any]) -> Any:
-        """In the place of `Autotuner._bench`. After the last config, the leaders' results are corrected in place."""
+        """Stand in for `Autotuner._bench`. After the last config, correct the leaders' results in place."""
         self._next_step = self._time_briefly
         result = bench()
         self._configs_left -= 1
@@ -77,7 +77,7 @@ class QuickTiming:
         return result
 
     def _make_buffer(self) -> Any:
-        """Writing it flushes the L2 cache. Triton's own takes 256 MB, which a server's KV cache may not have left."""
+        """Make the buffer that we write to flush the L2 cache. Triton's own takes 256 MB, which may not be free."""
         if not hasattr(self._device, "get_device_properties"):
             return self._driver.get_empty_cache_for_benchmark()
         torch = sys.modules["torch"]
@@ -124,7 +124,7 @@ class QuickTiming:
         self._l2_cache = None
 
     def _rounds(self, leaders: list[_Candidate]) -> int:
-        """Never more launches of a config than stock would time."""
+        """How often to time each leader. It is never more often than stock would."""
         affordable = _FINAL_PER_CONFIG * self._grid_size / sum(leader.step for leader in leaders)
         wanted = min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
         return max(1, int(min(wanted, _STOCKS_TIMING / leaders[0].step)))

@@ -38,7 +38,7 @@ def put(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _move_to_spare_folder(manager: Any, error: OSError) -> None:
-    """Only this entry moves, so all that the folder has already is still found."""
+    """Move only this entry, so that everything else in the cache folder is still found."""
     from autopatch.core import spare_folder
 
     folder, key = os.path.split(manager.cache_dir)
@@ -73,7 +73,7 @@ def group_if_whole(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> An
 
 
 def retry(call: Callable[[], Any]) -> Any:
-    """For calls that can safely be run again from their start."""
+    """Retry a call after a passing error of a network file system. It must be safe to run again from its start."""
     for pause in _PAUSES:
         try:
             return call()
