@@ -57,6 +57,7 @@ def observe():
     for mode in ("spmd", "mpmd"):
         autopatch.uninstall()
         os.environ.update(AUTOPATCH_RANKS=mode, AUTOPATCH_RANK="0", AUTOPATCH_ENABLE="keep-random-streams")
+        os.environ.update(AUTOPATCH_RECOMPILE_LIMIT="8")
         autopatch.install()
         use_what_is_wrapped_late()
         applied = {patch.name for patch in autopatch.status() if patch.state == "applied"}

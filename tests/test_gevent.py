@@ -63,5 +63,6 @@ def greenlets_and_threads_compile():
 
 @needs("gevent")
 @each_order
+@pytest.mark.matrix
 def test_gevents_greenlets_and_thread_pool_also_after_a_fork(before):
     assert "autopatch" not in patch_and_call(before, greenlets_and_threads_compile).stderr

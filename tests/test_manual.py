@@ -92,10 +92,11 @@ APP, TASKS, UNIT_TEST, METRICS = blocks("docs/production.md", "python")
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize(("rows", "status"), [((1, 4, 4, 1), 0), ((1, 7, 4), 3)], ids=["warm traffic", "a new shape"])
-def test_the_gate_of_a_preloaded_gunicorn_server(rows, status, tmp_path):
+def test_the_gate_of_a_preloaded_gunicorn_server(rows, status, backend, tmp_path):
     (serve, gate), (warning,) = blocks("docs/production.md", "sh"), blocks("docs/production.md", "text")
-    (tmp_path / "app.py").write_text(APP if status else quickly(APP))
+    (tmp_path / "app.py").write_text(APP if backend == "inductor" else quickly(APP))
     with server(f"{serve} --bind 127.0.0.1:{(port := free_port())}", tmp_path, "Booting worker", HOME=tmp_path) as log:
         for count in rows:
             assert len(json.loads(get(port, f"/predict/{count}"))) == count

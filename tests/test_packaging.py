@@ -65,6 +65,7 @@ def test_install_arms_the_hook_and_uninstall_leaves_nothing(sources, interpreter
     assert after.stderr == ""
 
 
+@pytest.mark.matrix
 def test_a_target_install_needs_the_hook_folder_and_the_doctor_says_so(sources, interpreter, tmp_path):
     target = tmp_path / "env/target"
     run(*installer("pip", interpreter, "install"), "--no-deps", "--no-index", "--target", target, *sources["wheel"])

@@ -68,8 +68,8 @@ def _load(findings: dict[str, Any]) -> None:
             import_module(name)
     for name in ("triton", "wrapt"):
         findings["versions"][name] = getattr(sys.modules.get(name), "__version__", None)
-    if sys.modules.get("autopatch.patches.config.settings_env"):
-        sys.modules["autopatch.patches.config.settings_env"].check_before_compile()
+    if defaults := sys.modules.get("autopatch.patches.config.settings_env.defaults"):  # a variable sets a setting
+        defaults.check_before_compile()
 
 
 def _allocator_errors(torch: Any) -> list[str]:

@@ -87,7 +87,12 @@ PATCHES = (
         "threads and pool tasks inherit settings",
         on(CONFIG) + on("triton", do="apply_to_triton"),
     ),
-    Patch("settings-env", "config", "limits come from the environment", on(CONFIG)),
+    Patch(
+        "settings-env",
+        "config",
+        "limits come from the environment",
+        on(CONFIG) + on("torch._dynamo", do="apply_to_dynamo"),
+    ),
     Patch(
         "settings-children",
         "config",

@@ -41,6 +41,7 @@ def test_a_healthy_installation():
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_each_failure_is_followed_by_what_to_do_in_80_plain_columns():
     mistakes = {
         "AUTOPATCH_DISABLE": "compile-once",

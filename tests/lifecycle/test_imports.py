@@ -55,6 +55,7 @@ def every_pair():
         fork(import_together, *pair)()
 
 
+@pytest.mark.matrix
 def test_every_watched_module_against_every_other(tmp_path):
     for name in WATCHED:
         for parts in (name.split(".")[: end + 1] for end in range(name.count(".") + 1)):
@@ -95,6 +96,7 @@ def race(first, second):
 
 @pytest.mark.slow
 @pytest.mark.harmless
+@pytest.mark.matrix
 def test_importing_dynamo_first_lets_threads_import_any_part():
     code = """
         import importlib, torch._dynamo, support

@@ -135,8 +135,9 @@ def frames_of_a_compile_and_a_launch():
 @pytest.mark.slow
 def test_a_default_compile_loads_no_optional_feature_and_at_most_5500_lines():
     code = """
-        import sys, torch, triton
-        torch.compile(lambda x: x + 1)(torch.ones(2))
+        import sys, torch._inductor.config, triton
+        torch._inductor.config.cpp.vec_isa_ok = True  # each probe of the CPU would start an interpreter
+        torch.compile(lambda x: x @ x)(torch.ones(2, 2))
         ours = {name: module for name, module in sys.modules.items() if "autopatch" in name}
         print({name: len(open(module.__file__).readlines()) for name, module in ours.items()})
     """

@@ -31,7 +31,7 @@ def run_all(module):
     print(json.dumps(results))
 
 
-@pytest.mark.parametrize("module", ["written_programs", "generated_programs"])
+@pytest.mark.parametrize("module", ["written_programs", pytest.param("generated_programs", marks=pytest.mark.matrix)])
 def test_programs(module):
     children = [start(run_all, {"module": module}, AUTOPATCH=on, PYTHONHASHSEED=0, PYTHONUNBUFFERED=1) for on in (0, 1)]
     stock, ours = (json.loads(output_of(child).splitlines()[-1]) for child in children)

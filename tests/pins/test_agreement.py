@@ -39,7 +39,9 @@ def sum_rows_as_a_rank(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "answers"), [("spmd", 1), pytest.param("off", 3, marks=pytest.mark.harmless)])
+@pytest.mark.parametrize(
+    ("mode", "answers"), [("spmd", 1), pytest.param("off", 3, marks=[pytest.mark.harmless, pytest.mark.matrix])]
+)
 def test_four_ranks_under_torchrun(tmp_path, mode, answers):
     (script := tmp_path / "rank.py").write_text(code_to_call(sum_rows_as_a_rank, {"folder": tmp_path}))
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"

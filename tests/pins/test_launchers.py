@@ -46,6 +46,7 @@ def test_two_ranks_under_mpi(name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_two_ranks_through_a_torchrun_restart(tmp_path):
     launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--no-python"
     address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"

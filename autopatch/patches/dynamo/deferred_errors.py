@@ -12,7 +12,6 @@ from typing import Any
 
 from autopatch.core import log, options
 from autopatch.core.edits import Args, Edits, Kwargs
-from autopatch.patches.config import settings_env
 
 
 def apply(dynamo: Any, edits: Edits) -> None:
@@ -28,7 +27,6 @@ def apply(dynamo: Any, edits: Edits) -> None:
 
 def _check() -> None:
     options.warn_of_late_variables()
-    settings_env.check_before_compile()
     if options.current.rank_mode == "mpmd":
         from autopatch.core import ranks
 

@@ -89,6 +89,7 @@ def assign_and_start_another():
     return in_child(seen, LIMIT, "dynamo.verbose"), on_thread(limit)
 
 
+@pytest.mark.matrix
 def test_values_go_on_to_threads_and_grandchildren():
     dynamo.recompile_limit = 84
     found, on_a_thread = in_child(assign_and_start_another)
@@ -109,7 +110,7 @@ def script(tmp_path, text, **variables):
     return json.loads(child.stdout)
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.matrix)])
 def test_the_childs_top_level_sees_them_and_wins(tmp_path, method):
     text = f"""
         import json, multiprocessing, torch._dynamo.config as config

@@ -38,6 +38,7 @@ def check_rank_and_child(folder):
 
 @pytest.mark.slow
 @pytest.mark.on_stock("ChildFailedError")
+@pytest.mark.matrix
 def test_ranks_and_their_children_under_a_launcher_that_is_a_rank_of_slurms(tmp_path):
     (script := tmp_path / "rank.py").write_text(
         "if __name__ == '__main__': " + code_to_call(check_rank_and_child, {"folder": tmp_path})
@@ -53,6 +54,7 @@ def print_folders():
 
 
 @pytest.mark.fresh(AUTOPATCH_RANKS="mpmd")
+@pytest.mark.matrix
 def test_a_rank_known_only_from_its_process_group_and_folders_set_in_code(tmp_path):
     os.environ.update({name: str(root) for name, root in roots(tmp_path).items()})
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
@@ -94,6 +96,8 @@ def test_a_process_with_no_rank_gets_an_error_when_it_needs_a_folder():
 
 @pytest.mark.harmless
 @pytest.mark.skipif(TORCH < (2, 16), reason="torch.compiler.precompile comes with torch 2.16")
+@pytest.mark.slow
+@pytest.mark.matrix
 def test_precompile_keeps_its_own_triton_folder(tmp_path):
     def forward(x):
         return x + 1

@@ -65,6 +65,7 @@ def run(tmp_path, headers):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_template_is_replayed_and_cached_graphs_neither_overrule_nor_leak(run, tmp_path):
     replay = {"AUTOPATCH_PINS": tmp_path / "pins", "AUTOPATCH_UNPINNED": "error"}
     assert run("Cpp", "recorder", AUTOPATCH_RECORD=tmp_path / "other") == ("Cpp", 2, 0)
@@ -75,6 +76,7 @@ def test_a_template_is_replayed_and_cached_graphs_neither_overrule_nor_leak(run,
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_peers_template_overrules_a_cached_graph(run, tmp_path):
     monday, tuesday = ({"AUTOPATCH_STORE": f"file://{tmp_path}/{day}"} for day in ("monday", "tuesday"))
     assert run("Cpp", "one", **monday) == ("Cpp", 2, 0)

@@ -114,6 +114,7 @@ def test_inductors_allocator_holds_in_its_context_until_that_context_sets_anothe
 @pytest.mark.parametrize("run", [lambda function: function(), on_thread], ids=["main", "worker"])
 def test_setting_an_allocator_before_each_launch_keeps_no_memory(run):
     def growth():
+        use("first")
         tracemalloc.start()
         for _ in range(5000):
             use("again")
@@ -214,7 +215,7 @@ def test_a_passing_error_is_retried(owner, name, ending, code, tmp_path):
 
 
 @pytest.mark.harmless
-@pytest.mark.parametrize(("code", "times"), [(errno.ENOSPC, 1), (errno.EACCES, 1), (errno.ESTALE, 1000)])
+@pytest.mark.parametrize(("code", "times"), [(errno.EIO, 1), (errno.ESTALE, 1000)])
 @pytest.mark.slow
 def test_real_errors_surface(code, times, tmp_path):
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path)

@@ -34,11 +34,11 @@ def has_variables() -> bool:
     return bool(options.current.config) or any(getattr(options.current, key) is not None for key in LIMITS)
 
 
-def check_before_compile() -> None:
+def apply_to_dynamo(dynamo: Any, edits: Edits) -> None:
     if has_variables():
         from . import defaults
 
-        defaults.check_before_compile()
+        defaults.check_at_each_compile(dynamo, edits)
 
 
 def _watch_if_needed(module: Any, edits: Edits) -> None:

@@ -30,6 +30,16 @@ def apply(config_module: Any, edits: Edits) -> None:
     forget_cached_keys()
 
 
+def check_at_each_compile(dynamo: Any, edits: Edits) -> None:
+    @edits.replacing(dynamo, "optimize")
+    def checked_optimize(*args: Any, **kwargs: Any) -> Any:
+        if edits.is_on:
+            check_before_compile()
+        return checked_optimize.__wrapped__(*args, **kwargs)
+
+    checked_optimize.__module__ = dynamo.__name__  # pickle finds a function by its module and name
+
+
 def check_before_compile() -> None:
     # An unknown key must not go unnoticed just because nothing has imported its module.
     while _pending:
