@@ -112,6 +112,7 @@ def test_inductors_allocator_holds_in_its_context_until_that_context_sets_anothe
 
 @pytest.mark.harmless
 @pytest.mark.parametrize("run", [lambda function: function(), on_thread], ids=["main", "worker"])
+@per_context_allocator
 def test_setting_an_allocator_before_each_launch_keeps_no_memory(run):
     def growth():
         use("first")
