@@ -34,6 +34,7 @@ def start_with(patch):
 @pytest.mark.slow
 def test_a_patch_declines_whole_when_the_last_function_that_it_wraps_is_gone(patch, caplog):
     start_with(patch)
+    assert states()[patch.name] != "disabled"
     wrapped = [(owner, name) for owner, name in changes_of(patch.name) if hasattr(vars(owner).get(name), "__wrapped__")]
     if not wrapped:
         pytest.skip("it wraps no function here")
@@ -67,6 +68,7 @@ def test_with_any_patches_disabled_or_declined_the_rest_work_and_uninstall_leave
 
     rng, on_undo, edits.Edits.on_undo = random.Random(seed), edits.Edits.on_undo, decline_some_midway
     disabled, doomed, healthy = rng.sample(NAMES, rng.randrange(12)), rng.sample(NAMES, rng.randrange(12)), states()
+    assert "applied" in healthy.values()
     autopatch.uninstall()
     before = everything_patchable()
     restart(AUTOPATCH_DISABLE=",".join(disabled))
@@ -113,10 +115,8 @@ def test_on_an_untested_release_what_is_not_honoured_gets_a_warning(asked, caplo
     if asked == "a pin":
         assert messages(caplog) == []
         autopatch.pin(tuned(), B=16)
-    (message,) = messages(caplog)
-    assert (
-        f"inductor-{'choice' if asked == 'a mode' else 'pins'} stands aside (not tested with torch 2.99.0)" in message
-    )
+    words = f"inductor-{'choice' if asked == 'a mode' else 'pins'} stands aside (not tested with torch 2.99.0)"
+    assert [words in message for message in messages(caplog)] == [True]
 
 
 def test_below_the_oldest_tested_torch_every_patch_stands_aside(caplog):

@@ -68,6 +68,7 @@ def test_an_output_that_keeps_outliving_its_step_is_moved_before_anyone_has_its_
             kept.append(model(value))
             assert kept[-2].data_ptr() == address
         assert counts["synchronize"] == before
+        assert values(kept) == [1, 2, 3, *range(1, 51)]
         kept.clear()
         return {model(value).data_ptr() for value in range(40)}, {model(value).data_ptr() for value in range(9)}
 
