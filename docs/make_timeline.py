@@ -2,7 +2,7 @@
 
     python docs/make_timeline.py first/report.json > docs/timeline.svg
 
-The README's picture shows the service of docs/stalls.md, when four requests came at once.
+The README's picture shows the service of docs/stalls.md, with requests that came 1.5 s apart.
 """
 
 import sys
@@ -46,9 +46,9 @@ def draw(events):
         y = 12 + ROW * threads.index((event["thread"], event["thread_id"]))
         start = x_of(event["start"])
         if event["waited"] > 0.1:
-            yield from bar(x_of(event["start"] - event["waited"]), start, y, WAIT, "waits, and then runs that code")
+            yield from bar(x_of(event["start"] - event["waited"]), start, y, WAIT, "waits for that compile")
         if event["seconds"]:
-            words = f"{event['kind']}: {event['cause'].removeprefix('GLOBAL_STATE ').strip()}"
+            words = f"{event['kind']} ({event['cause'].removeprefix('GLOBAL_STATE ').strip()})"
             yield from bar(start, x_of(event["start"] + event["seconds"]), y, WORK, words)
     yield "</svg>"
 
