@@ -147,7 +147,7 @@ def test_prometheus_scrapes_what_the_handler_counts():
     kernel = tuned()
     kernel.run(None, 1), autopatch.mark_ready(), kernel.run(None, 2)
     series = dict(re.findall(r'total\{after_ready="(\w+)",kind="tuning"\} (.*)', get(port, "/metrics")))
-    assert series.keys() == {"False", "True"}
+    assert float(series["False"]) > 0
     assert float(series["True"]) == autopatch.report()["events"][-1]["seconds"]
 
 

@@ -9,9 +9,11 @@ NAMES = ("stall", "limit", "failure")
 
 
 def stalls_in(report: dict[str, Any]) -> int:
-    """Work after the mark. In a process with no mark, recompiles and second tunings."""
+    """Count the work after `mark_ready()`. In a process that never called it, count recompiles and second tunings."""
     if "stalls" in report:
-        return int(report["stalls"])
+        is_marked = report.get("ready_at") is not None
+        unfinished = [entry for entry in report.get("running", ()) if is_marked or entry["cause"] != "first call"]
+        return int(report["stalls"]) + len(unfinished)
     # A file of autopatch 0.1 has no mark and no such count.
     recompiles = sum(max(0, function["compiles"] - 1) for function in report["functions"])
     retunings = sum(max(0, kernel["tuned"] - 1) for kernel in report["kernels"] if "inductor:" not in kernel["kernel"])

@@ -127,6 +127,14 @@ def test_each_gate_fails_for_its_own_cause_alone(job, tmp_path):
     assert cli.main(["report", "--fail-on", "Stall, limit,failure", str(tmp_path)]) == (3 if failing_gates else 0)
 
 
+def test_a_stall_that_was_still_running_when_the_process_was_killed_fails_the_gate(tmp_path):
+    def write_the_last_report():
+        (tmp_path / "report.json").write_text(json.dumps(autopatch.report()))
+
+    call_with("ready", 2, backend=Backend(write_the_last_report))
+    assert cli.main(["report", "--fail-on", "stall", str(tmp_path)]) == 3
+
+
 @pytest.mark.harmless
 def test_a_job_with_no_report_and_a_misspelt_gate_have_statuses_of_their_own(tmp_path, capsys):
     assert cli.main(["report", "--fail-on", "stall", str(tmp_path)]) == 1
