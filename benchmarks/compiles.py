@@ -68,7 +68,8 @@ def crowd(backend, seeded):
     rounds = [(measure(STOCK, 1), measure(OURS, 8), measure(STOCK, 8)) for _ in range(3)]
     for column, contender, target in ((1, OURS, 1.3), (2, STOCK, None)):
         ratios = sorted(row[column][0] / row[0][0] for row in rounds)
-        note = f"{ratios[0]:.2f} to {ratios[-1]:.2f}; graphs {[row[column][1] for row in rounds]}"
+        seconds = median(row[column][0] for row in rounds)
+        note = f"{seconds:.1f} s; {ratios[0]:.2f} to {ratios[-1]:.2f}; graphs {[row[column][1] for row in rounds]}"
         show(f"MiniLM on {backend}, 8 threads to stock's 1: {contender}", median(ratios), target, note)
 
 

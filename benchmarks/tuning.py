@@ -38,8 +38,7 @@ def lookup_timer(count):
 
 def store_calls(contender, ranks, keys=4):
     """Each simulated rank is a tuner of its own. In the worst case all have missed before any has published."""
-    import sys
-    import threading
+    from concurrent.futures import ThreadPoolExecutor
 
     import torch.distributed
 
@@ -53,21 +52,22 @@ def store_calls(contender, ranks, keys=4):
     store, calls = torch.distributed.HashStore(), []
     stores.connection = lambda: SimpleNamespace(call=lambda operation: operation(Counted()))
 
+    def on_thread(function, *args):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(function, *args).result()
+
     def start_rank(left, key):
         def start_the_next_while_tuning():
             if left > 1 and not started:
                 started.append(True)
-                start_rank(left - 1, key)
+                on_thread(start_rank, left - 1, key)
             return 1.0
 
         started = []
         tuner(start_the_next_while_tuning).run(0, 0, 0, 0, key, 0, 0)
 
-    sys.setrecursionlimit(100_000)
-    threading.stack_size(512 * 2**20)
     for key in range(keys):
-        (thread := threading.Thread(target=start_rank, args=(ranks, key))).start()
-        thread.join()
+        start_rank(ranks, key)
     together, calls[:] = len(calls), []
     for key in range(keys):
         for _ in range(ranks):

@@ -220,7 +220,7 @@ PATCHES = (
         "cudagraph-sharing",
         "cudagraphs",
         "each caller of a CUDA graph gets its answer",
-        on(TREES) + on(COMPILE_FX, TREES, do="apply_to_compile_fx") + on(TREES, do=".compat.copied_outputs.apply"),
+        on(TREES) + on(COMPILE_FX, do=".cudagraphs.first_graph.apply") + on(TREES, do=".compat.copied_outputs.apply"),
         tested_only=True,
     ),
     Patch(

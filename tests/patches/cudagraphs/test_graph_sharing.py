@@ -9,8 +9,8 @@ import pytest
 import simulated_device as device
 import torch
 from simulated_device import counts, graphed, part_of_a_step, trees
-from support import HELPERS, LONG, Pause, Task, messages, on_thread, result_once_gone, together
-from torch_support import TORCH, backward_on_autograds_thread, new_function
+from support import HELPERS, LONG, Pause, Task, messages, on_thread, python, result_once_gone, together
+from torch_support import TORCH, backward_on_autograds_thread, new_function, tuned
 
 OVERWRITTEN = "overwritten by a subsequent run"
 can_move = pytest.mark.skipif(TORCH < (2, 13), reason="older releases cannot move an output, so workers get copies")
@@ -277,3 +277,35 @@ def test_a_custom_op_reads_each_new_threads_own_state_and_no_graph_is_left_behin
     model = device.cudagraphify(compiled_code, "inference")
     assert [on_new_thread(request, scale) for scale in range(6)] == [[scale] * 3 for scale in range(6)]
     assert live_graphs() <= 1
+
+
+def test_graphs_are_handed_on_where_the_first_graph_is_what_imports_the_trees():
+    code = """
+        import sys, torch._inductor.compile_fx as compile_fx
+
+        assert "torch._inductor.cudagraph_trees" not in sys.modules
+        facts = {"device_index": 0, "stack_traces": [], "is_backward": False, "is_inference": True}
+        run = compile_fx.cudagraphify(print, (), **facts)
+        assert hasattr(run, "_autopatch_graph")
+    """
+    python(code)
+
+
+@pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="this torch has no torch.accelerator.Graph")
+def test_a_tuning_waits_for_the_capture_of_an_accelerator_graph():
+    class Graph(torch.accelerator.Graph):
+        __init__ = capture_begin = capture_end = lambda self: None
+
+    def capture():
+        with Graph():
+            pause()
+
+    vars(torch.accelerator).update(dict.fromkeys(("synchronize", "empty_cache", "empty_host_cache"), int))
+    torch.accelerator.current_device_index = lambda: 0
+    pause, kernel = Pause(), tuned()
+    capturing = Task(capture)
+    with pause:
+        tuning = Task(kernel.run, None, 1).until_blocked()
+        assert kernel.timed == []
+    capturing.result()
+    assert tuning.result() == 32

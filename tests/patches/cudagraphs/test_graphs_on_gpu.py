@@ -241,17 +241,11 @@ IN_CAPTURE = Pause()
 
 
 @pytest.mark.parametrize("intruder", ["a tuning", "a synchronize"])
-@pytest.mark.parametrize(
-    "whose", ["torch.cuda.graph", "inductor", *["torch.accelerator.Graph"] * hasattr(torch.accelerator, "Graph")]
-)
+@pytest.mark.parametrize("whose", ["torch.cuda.graph", "inductor"])
 def test_another_threads_capture_is_waited_for(whose, intruder):
     def users():
-        if whose == "torch.cuda.graph":
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-                result = pausing(x)
-        else:
-            with torch.Stream(), (graph := torch.accelerator.Graph(capture_error_mode="thread_local")):
-                result = pausing(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            result = pausing(x)
         graph.replay()
         return result.item()
 

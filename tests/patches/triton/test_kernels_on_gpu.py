@@ -201,7 +201,7 @@ def delta_rule_from_eight_threads():
     for batch, result in zip(batches, results, strict=True):
         torch.testing.assert_close(result.float(), naive_recurrent_gated_delta_rule(**batch)[0], atol=2e-3, rtol=2e-2)
     run = triton.runtime.Autotuner.run
-    assert run.__code__.co_filename.endswith("triton/autotuner.py"), "fla added a lock of its own"
+    assert run.__code__.co_filename.endswith("triton/autotune_fast_path.py"), "fla added a lock of its own"
     print(total("tuned"), total("pinned"))
 
 

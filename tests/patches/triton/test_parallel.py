@@ -386,3 +386,16 @@ def test_the_default_pool_on_a_host_with_96_cpus(tmp_path, affinity, files, vari
     os.sched_getaffinity, os.cpu_count = lambda _: range(affinity), lambda: 96
     os.environ.update(variables)
     assert compile_threads.in_process() == threads
+
+
+@pytest.mark.on_stock("BrokenBarrierError")
+def test_triton_hashes_itself_while_its_driver_is_built(tmp_path):
+    def first_use(function):
+        calls = []
+        return lambda *args: (calls or calls.append(both.wait()), function(*args))[1]
+
+    rig, both, driver = Rig(tmp_path), threading.Barrier(2, timeout=5), triton.runtime.driver
+    stub = driver.active
+    stub.get_current_device = first_use(stub.get_current_device)
+    triton.runtime.cache.triton_key = first_use(triton.runtime.cache.triton_key)
+    assert rig.launch() == 32

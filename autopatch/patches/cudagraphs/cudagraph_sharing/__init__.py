@@ -21,7 +21,7 @@ from typing import Any
 
 from autopatch.core.edits import Args, Edits, Kwargs, expect
 
-from . import outputs, threads
+from . import outputs, streams, threads
 
 _TORCHS_OWN = ("aten", "inductor", "prims")  # namespaces under `torch.ops`
 
@@ -42,9 +42,10 @@ class _Graph:
             return call(inputs)
         if self.has_custom_ops:
             own.is_reusable = False
-        outputs.before_call(own.manager(self.device))
+        manager = own.manager(self.device)
+        outputs.before_call(manager)
         result = call(inputs)
-        outputs.after_call(own.manager(self.device))
+        outputs.after_call(manager or own.manager(self.device))  # a thread's first call makes its manager
         return result
 
 
@@ -54,6 +55,7 @@ _graphs: weakref.WeakValueDictionary[int, _Graph] = weakref.WeakValueDictionary(
 def apply(trees: Any, edits: Edits) -> None:
     expect(trees, "local", "MarkStepBox", "CUDAGraphTreeManager.live_cudagraph_pool_storages_in_curr_execution")
     threads.count_steps(trees, edits)
+    edits.set(trees.CUDAGraphTreeManager, "stream", property(lambda manager: vars(manager)["stream"], streams.assign))
     edits.wrap(trees, "cudagraphify_impl", _shared_graph, "model", "inputs", "static_input_idxs")
     edits.wrap(trees, "CUDAGraphTreeManager.record_function", _record, "new_inputs", "function_id")
     edits.wrap(trees, "CUDAGraphTreeManager.shutdown", outputs.keep_memory)
@@ -69,11 +71,7 @@ def apply(trees: Any, edits: Edits) -> None:
         return set_result.__wrapped__(self, result)
 
 
-def apply_to_compile_fx(compile_fx: Any, edits: Edits) -> None:
-    edits.wrap(compile_fx, "cudagraphify", _outlast_threads, "model")
-
-
-def _outlast_threads(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+def outlast_threads(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
     """torch keeps each recording in a `threading.local`. We hold the graph too, so that it outlasts a thread."""
     run = wrapped(*args, **kwargs)
     run._autopatch_graph = _graphs[id(args[0])] = _Graph()
@@ -95,7 +93,9 @@ def _calls_custom_ops(model: Any) -> bool:
     """A custom op may read its thread's state, and a replay on a later thread would repeat what it read."""
     module = getattr(model, "__globals__", {})  # inductor's generated code, which has a function for each partition
     for function in (model, *module.values()):
-        if inspect.isroutine(function) and getattr(function, "__globals__", None) is module:
+        if (inspect.isfunction(function) or inspect.ismethod(function)) and getattr(
+            function, "__globals__", None
+        ) is module:
             code = function.__code__
             steps = dis.get_instructions(code) if "ops" in code.co_names else ()
             names = [step.argval for step in steps if step.opcode in dis.hasname]

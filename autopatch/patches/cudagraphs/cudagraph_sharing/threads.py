@@ -114,7 +114,7 @@ def count_steps(trees: Any, edits: Edits) -> None:
         if graphs is _strays:
             return int(trees.MarkStepBox.mark_step_counter)
         # A main thread that has no graphs of its own can only mean its workers' steps.
-        return int(graphs.marks or (0 if _main.recordings else _main.marks))
+        return int(graphs.marks or (_main.marks if _main.marks and not _main.recordings else 0))
 
     def step(manager: Any) -> Any:
         graphs = manager._autopatch_graphs

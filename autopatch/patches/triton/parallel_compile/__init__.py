@@ -27,7 +27,7 @@ def apply(triton: Any, edits: Edits) -> None:
     edits.set(triton.runtime.JITFunction, "compile", _CompileAttribute())
     edits.wrap(triton.runtime, "Autotuner._bench", later(_WRAPPERS, "note_config"))
     edits.wrap(triton.runtime, "Autotuner.warmup", later(_WRAPPERS, "warm_up"))
-    edits.wrap(triton.runtime, "Autotuner.prune_configs", later(_WRAPPERS, "compile_for_warm_up"))
+    edits.wrap(triton.runtime, "Autotuner.prune_configs", later(_WRAPPERS, "prune"))
 
 
 class _CompileAttribute:

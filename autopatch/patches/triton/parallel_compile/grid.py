@@ -66,8 +66,6 @@ class GridCompile:
         self._why_serial = why_serial(self.tuner)
         if self.jit is None:
             events.note_serial(describe.name(self.tuner), self._why_serial)
-        elif self.launch is not None and compile_threads.in_process() > 1:
-            _start_triton()
         self._ahead = [] if self._why_serial else list(configs)
         if any(hasattr(argument, "block_shape") for argument in (*self._args, *self._kwargs.values())):
             # A hook may give a tensor descriptor the block shape that is to be compiled.
@@ -198,7 +196,7 @@ def why_serial(tuner: Any) -> str:
 
 
 @cache
-def _start_triton() -> None:
+def start_triton() -> None:
     """Before its first compile Triton builds its driver and hashes itself, for half a second each. Do both at once."""
     runtime = _triton().runtime
     if hasattr(runtime.cache, "triton_key"):  # from Triton 3.5

@@ -10,8 +10,10 @@ from autopatch.core.edits import Args, Kwargs
 from autopatch.core.scopes import Scope, own_scopes, scope_value
 from autopatch.patches.dynamo.own_frames import never_compiled
 from autopatch.patches.triton import stock_parts
+from autopatch.patches.triton.state import launch_of
 
-from .grid import GridCompile
+from . import compile_threads
+from .grid import GridCompile, start_triton
 
 
 def own_grid() -> Any:
@@ -48,7 +50,14 @@ def warm_up(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
     return _run_with_grid(grid, partial(wrapped, *args, **kwargs))
 
 
-def compile_for_warm_up(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+def prune(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A cold launch starts Triton here, before anything has woken its driver. A warm-up compiles its grid here."""
+    if (
+        launch_of(tuner) is not None
+        and stock_parts.jit_function(tuner) is not None
+        and compile_threads.in_process() > 1
+    ):
+        start_triton()
     configs = wrapped(*args, **kwargs)
     grid = own_grid()
     # With a `prune_configs` of the tuner's own, this may not be the list that Triton goes on with.
