@@ -297,7 +297,7 @@ def test_a_tuning_waits_for_the_capture_of_an_accelerator_graph():
         __init__ = capture_begin = capture_end = lambda self: None
 
     def capture():
-        with Graph():
+        with Graph.__new__(Graph):  # its constructor needs a device
             pause()
 
     vars(torch.accelerator).update(dict.fromkeys(("synchronize", "empty_cache", "empty_host_cache"), int))
