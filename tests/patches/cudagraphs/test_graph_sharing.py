@@ -25,7 +25,8 @@ def on_new_thread(function, *args):
 
 
 def live_graphs():
-    gc.collect()
+    for _ in range(3):  # free-threaded Python frees an idle thread's objects one link for each collection
+        gc.collect()
     return sum(type(value) is trees.CUDAGraphNode for value in gc.get_objects())
 
 
