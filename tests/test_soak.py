@@ -19,6 +19,7 @@ from torch_support import TORCH, new_function, per_context, tuned
 
 pytestmark = pytest.mark.soak
 SECONDS = float(os.environ.get("SOAK_SECONDS", 300))
+ONE_FORK = threading.Lock()  # filelock, which torch uses, raises if two threads fork at the same moment
 
 
 def read():
@@ -70,7 +71,9 @@ class Client:
 
     def fork(self):
         if self.rng.random() < 0.01:
-            assert fork(lambda: (read(), tuned().run(None, 1), bool(config.get_hash())))() == (read(), 32, True)
+            with ONE_FORK:
+                result = fork(lambda: (read(), tuned().run(None, 1), bool(config.get_hash())))
+            assert result() == (read(), 32, True)
 
 
 # Up to torch 2.11 a worker's assignments and patches are process-wide.
