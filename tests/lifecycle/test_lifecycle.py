@@ -10,7 +10,7 @@ import torch
 import triton
 from support import messages, on_thread, python, restart, states
 from torch._dynamo import config
-from torch_support import everything_patchable, new_function, per_context, tuned
+from torch_support import TORCH, everything_patchable, new_function, per_context, tuned
 
 import autopatch
 from autopatch.lifecycle import registry
@@ -145,7 +145,8 @@ def test_a_default_compile_loads_no_optional_feature_and_at_most_5500_lines():
     optional = ("reports", "doctor", "distributed", "ranks", "random")
     optional += ("decide", "in_force", "pin_file", "record", "stores")
     assert [name for name in lines if any(word in name for word in optional)] == []
-    assert 1000 < sum(lines.values()) <= 5500, lines
+    for_older_releases = 600 if TORCH < (2, 16) else 0  # they load patches from compat/ too
+    assert 1000 < sum(lines.values()) <= 5500 + for_older_releases, lines
 
 
 @pytest.mark.parametrize("variable", ["AUTOPATCH_DISABLE", "AUTOPATCH_ENABLE"])
