@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from autopatch.core.edits import Args, Edits, Kwargs
@@ -19,11 +20,7 @@ def apply(trees: Any, edits: Edits) -> None:
 
 def _copy_for_workers(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
     call = wrapped(*args, **kwargs)
-
-    def run(inputs: list[Any]) -> Any:
-        return _call_and_copy(call, inputs) if threads.current().is_worker else call(inputs)
-
-    return run if kwargs["is_inference"] else call
+    return partial(_call_and_copy, call) if kwargs["is_inference"] and threads.current().is_worker else call
 
 
 def _call_and_copy(call: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import simulated_device as device
 import torch
+from sample_ops import REQUEST
 from simulated_device import counts, graphed, part_of_a_step, trees
 from support import HELPERS, LONG, Pause, Task, messages, on_thread, python, result_once_gone, together
 from torch_support import TORCH, backward_on_autograds_thread, new_function, tuned
@@ -71,11 +72,46 @@ def test_an_output_that_keeps_outliving_its_step_is_moved_before_anyone_has_its_
         assert counts["synchronize"] == before
         assert values(kept) == [1, 2, 3, *range(1, 51)]
         kept.clear()
-        return {model(value).data_ptr() for value in range(40)}, {model(value).data_ptr() for value in range(9)}
+        return {model(value).data_ptr() for value in range(80)}, {model(value).data_ptr() for value in range(9)}
 
     model = graphed()
     _, once_nobody_keeps_it = on_thread(serve)
     assert once_nobody_keeps_it == {device._memory[0].data_ptr()}
+
+
+@can_move
+@pytest.mark.on_stock(OVERWRITTEN)
+def test_a_kept_output_of_a_steps_first_graph_does_not_synchronize_each_step():
+    """As the loss of a training loop, which is still referenced when the next step begins."""
+
+    def step(value):
+        loss = forward(value)
+        backward(value)
+        return loss
+
+    def train():
+        losses = [step(value) for value in range(4)]
+        before = counts["synchronize"]
+        losses += [step(value) for value in range(4, 30)]
+        assert counts["synchronize"] == before
+        return losses
+
+    forward, backward = graphed(kind="forward"), part_of_a_step(torch.neg, "backward")
+    assert values(on_thread(train)) == list(range(1, 31))
+    assert counts["record"] == 2
+
+
+@can_move
+@pytest.mark.on_stock(OVERWRITTEN)
+def test_a_kept_output_that_a_later_graph_reads_is_moved_without_a_new_recording():
+    def step(value):
+        hidden = first(value)
+        assert second(hidden)[0] == 2 * value + 2
+        return hidden
+
+    first, second = graphed(), part_of_a_step(lambda x: 2 * x)
+    assert values(on_thread(lambda: [step(value) for value in range(20)])) == list(range(1, 21))
+    assert counts["record"] == 2
 
 
 @can_move
@@ -133,6 +169,19 @@ def test_a_mark_joins_a_workers_calls_into_one_step(marker):
             torch.compiler.cudagraph_mark_step_begin()
         assert pool.submit(step, value).result() == 2 * value + 2
     assert counts["record"] == 2
+
+
+@pytest.mark.harmless
+def test_a_reset_on_another_thread_ends_a_workers_marking():
+    def mark_once():
+        torch.compiler.cudagraph_mark_step_begin()
+        return graphed()(0).sum()
+
+    model, pool = graphed(), ThreadPoolExecutor(1)
+    pool.submit(mark_once).result()
+    graphed()(0), trees.reset_cudagraph_trees()
+    pool.submit(lambda: [model(value).sum() for value in range(6)]).result()
+    assert pool.submit(lambda: trees.get_container(0).tree_manager.user_invoked_mark_step()).result() is False
 
 
 def test_a_new_thread_for_each_request_replays():
@@ -253,14 +302,6 @@ def test_a_backward_pass_on_autograds_thread_uses_the_graphs_of_its_starter():
     all_there = threading.Barrier(2, timeout=LONG)
     first = Task(train).until_blocked()
     assert [on_thread(train), first.result()] == [(["BACKWARD", "FORWARD"], True)] * 2
-
-
-REQUEST = threading.local()
-
-
-@torch.library.custom_op("tests::scaled", mutates_args=())
-def scaled(x: torch.Tensor) -> torch.Tensor:
-    return x * REQUEST.scale
 
 
 @pytest.mark.harmless

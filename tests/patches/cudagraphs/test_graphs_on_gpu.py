@@ -14,6 +14,7 @@ import pytest
 import sample_kernels
 import torch
 import triton
+from sample_ops import REQUEST, scaled
 from support import LONGEST_PROCESS, Pause, Task, call, on_thread, result_once_gone, together
 from torch._inductor import cudagraph_trees
 from torch_support import TORCH
@@ -225,6 +226,28 @@ def test_training_keeps_its_graphs_on_one_thread_and_after_a_hand_over():
         assert len(recordings) == 4
 
 
+@pytest.mark.on_stock("overwritten by a subsequent run")
+@pytest.mark.skipif(TORCH < (2, 13), reason="older releases cannot move an output, and copy only in inference")
+@pytest.mark.parametrize("last_op", [torch.sum, torch.sigmoid], ids=["not saved", "saved for backward"])
+def test_a_worker_that_trains_keeps_each_steps_output_and_records_nothing_more(last_op):
+    def loop():
+        outputs = []
+        for step in range(80):
+            x = full(step / 100).requires_grad_()
+            (output := function(x)).sum().backward()
+            torch.testing.assert_close(x.grad, torch.func.grad(lambda x: plain(x).sum())(x.detach()))
+            outputs.append(output.detach())
+        return outputs
+
+    def plain(x):
+        return last_op(x.sin())
+
+    function, recordings = graphed(plain), count_recordings()
+    outputs = result_once_gone(Task(loop), LONGEST_PROCESS)
+    torch.testing.assert_close(outputs, [plain(full(step / 100)) for step in range(80)])
+    assert len(recordings) == 2
+
+
 def test_threads_that_train_one_graph_at_once_get_right_gradients():
     function, recordings = graphed(lambda x: 2 * x.sin()), count_recordings()
     together(6, lambda index: train(function, 10 * index, 100), LONGEST_PROCESS)
@@ -286,17 +309,6 @@ def test_a_threaded_http_server():
     threading.Thread(target=server.serve_forever, daemon=True).start()
     for number, answer in enumerate(ThreadPoolExecutor(8).map(ask, [*range(100)] * 5)):
         torch.testing.assert_close(answer, expected[number % 100], atol=1e-3, rtol=1e-3)
-
-
-REQUEST = threading.local()
-
-
-@torch.library.custom_op("tests::scaled_on_gpu", mutates_args=())
-def scaled(x: torch.Tensor) -> torch.Tensor:
-    return x * REQUEST.scale
-
-
-scaled.register_fake(torch.empty_like)
 
 
 @pytest.mark.harmless

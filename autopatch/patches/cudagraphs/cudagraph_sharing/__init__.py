@@ -8,64 +8,56 @@ Fallback: stands aside on an untested release.
 Remove when: torch does those three things.
 """
 
-from __future__ import annotations
-
+import ctypes
 import dis
-import inspect
-import sys
-import weakref
-from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cache
 from itertools import pairwise
 from typing import Any
+from weakref import WeakValueDictionary
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+import torch
 
-from . import outputs, streams, threads
+from autopatch.core.edits import Args, Edits, Kwargs
 
-_TORCHS_OWN = ("aten", "inductor", "prims")  # namespaces under `torch.ops`
+from . import outputs, threads
 
 
 class _Graph:
     """One compiled graph, for all threads. Each thread's recording of it is freed with it."""
 
-    __slots__ = ("__weakref__", "cudagraphify", "device", "has_custom_ops", "is_inference")
-    cudagraphify: Callable[[Any], Any]
-    device: int
-    has_custom_ops: bool
-    is_inference: bool
-
-    def __call__(self, inputs: list[Any]) -> Any:
-        own = threads.current(will_train=not self.is_inference)
-        call = own.recordings.get(self) or own.recordings.setdefault(self, self.cudagraphify(inputs))
-        if not own.is_worker:
-            return call(inputs)
-        if self.has_custom_ops:
-            own.is_reusable = False
-        manager = own.manager(self.device)
-        outputs.before_call(manager)
-        result = call(inputs)
-        outputs.after_call(manager or own.manager(self.device))  # a thread's first call makes its manager
-        return result
+    calls_custom_ops: bool | None = None
 
 
-_graphs: weakref.WeakValueDictionary[int, _Graph] = weakref.WeakValueDictionary()  # by id of the compiled code
+_graphs: WeakValueDictionary[int, _Graph] = WeakValueDictionary()  # by id of the compiled code
 
 
 def apply(trees: Any, edits: Edits) -> None:
-    expect(trees, "local", "MarkStepBox", "CUDAGraphTreeManager.live_cudagraph_pool_storages_in_curr_execution")
     threads.count_steps(trees, edits)
-    edits.set(trees.CUDAGraphTreeManager, "stream", property(lambda manager: vars(manager)["stream"], streams.assign))
-    edits.wrap(trees, "cudagraphify_impl", _shared_graph, "model", "inputs", "static_input_idxs")
+    edits.set(trees.CUDAGraphTreeManager, "stream", property(lambda manager: vars(manager)["stream"], _set_stream))
+    edits.wrap(trees, "cudagraphify_impl", _find_recording, "model", "inputs", "static_input_idxs")
     edits.wrap(trees, "CUDAGraphTreeManager.record_function", _record, "new_inputs", "function_id")
     edits.wrap(trees, "CUDAGraphTreeManager.shutdown", outputs.keep_memory)
     edits.wrap(trees, "TreeManagerContainer._finalize_tree_manager", outputs.keep_memory)
+
+    @edits.replacing(trees.CUDAGraphTreeManager, "run", "new_inputs", "function_id")
+    def run(self: Any, new_inputs: list[Any], function_id: Any) -> Any:
+        if self.current_gen != self.get_curr_generation() and edits.is_on:
+            outputs.begin_step(self)
+            # torch would end the last step here too, but only after a round of checks that takes longer than all ours.
+            is_replay = self.path_state is trees.ExecutionState.EXECUTION and function_id in self.roots
+            if is_replay and not self.current_node.children.get(function_id):
+                self.try_end_curr_execution()
+        result = run.__wrapped__(self, new_inputs, function_id)
+        if hasattr(self._current_node, "_autopatch_kept") and edits.is_on:
+            outputs.move_at_once(self.current_node)
+        return result
 
     @edits.replacing(Future, "set_result")
     def set_result(self: Any, /, result: Any) -> Any:
         try:
             for manager in threads.managers_of_worker() if edits.is_on else ():
-                outputs.before_handing_on(manager, result)
+                outputs.move_those_in_use(manager, result)
         except Exception as error:  # a device error, which whoever waits for the future must get
             return self.set_exception(error)
         return set_result.__wrapped__(self, result)
@@ -78,38 +70,54 @@ def outlast_threads(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) ->
     return run
 
 
-def _shared_graph(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    model, _, *rest = args
+def _find_recording(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """torch asks for this once on each thread, and then calls it with none of our code in between."""
+    model, first_inputs, *rest = args
     graph = _graphs.get(id(model)) or _Graph()
-    graph.cudagraphify = lambda inputs: wrapped(model, inputs, *rest, **kwargs)
-    graph.device = kwargs["device_index"]
-    graph.is_inference = kwargs["is_inference"]
-    if not hasattr(graph, "has_custom_ops"):
-        graph.has_custom_ops = _calls_custom_ops(model)
-    return graph
+
+    def find(inputs: list[Any]) -> Any:
+        own = threads.current()
+        if graph not in own.recordings:
+            own.recordings[graph] = wrapped(model, inputs, *rest, **kwargs)
+            if own.is_worker and graph.calls_custom_ops is None:
+                graph.calls_custom_ops = _calls_custom_ops(model)
+        return own.recordings[graph]
+
+    if threads.current() is not threads.here.graphs:  # autograd's threads run the backward passes of many threads
+        return lambda inputs: find(inputs)(inputs)
+    return find(first_inputs)
 
 
 def _calls_custom_ops(model: Any) -> bool:
-    """A custom op may read its thread's state, and a replay on a later thread would repeat what it read."""
-    module = getattr(model, "__globals__", {})  # inductor's generated code, which has a function for each partition
-    for function in (model, *module.values()):
-        if (inspect.isfunction(function) or inspect.ismethod(function)) and getattr(
-            function, "__globals__", None
-        ) is module:
-            code = function.__code__
-            steps = dis.get_instructions(code) if "ops" in code.co_names else ()
-            names = [step.argval for step in steps if step.opcode in dis.hasname]
-            if any(name == "ops" and library not in _TORCHS_OWN for name, library in pairwise(names)):
-                return True
-    return False
+    """Look for `ops.NAMESPACE` in inductor's generated module, which has a function for each partition."""
+    module = getattr(model, "__globals__", {})
+    functions = [value for value in (model, *module.values()) if getattr(value, "__globals__", None) is module]
+    steps = [step for one in functions if "ops" in one.__code__.co_names for step in dis.get_instructions(one)]
+    names = [step.argval for step in steps if step.opcode in dis.hasname]
+    return any(name == "ops" and after not in ("aten", "inductor", "prims") for name, after in pairwise(names))
 
 
 def _record(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
     """If an ended thread did the warm-up, run once more. cuBLAS and cuDNN set each thread up, which ends a capture."""
     inputs, function_id = args
-    if threads.has_inherited():
+    if threads.here.has_inherited:
         function = manager.ids_to_funcs[function_id]
         spare = [value.clone() if at in function.mutated_input_idxs else value for at, value in enumerate(inputs)]
-        with sys.modules[threads.TREES].preserve_rng_state():
+        with torch._inductor.cudagraph_trees.preserve_rng_state():
             function.model(spare)
     return wrapped(*args)
+
+
+def _set_stream(manager: Any, stream: Any) -> None:
+    """torch hands out the same 32 streams in turn, so another thread's new stream could be the one being captured."""
+    is_private = threads.current().is_worker and hasattr(stream, "cuda_stream") and torch.version.hip is None
+    vars(manager)["stream"] = _private_stream(stream.device_index) if is_private else stream
+
+
+@cache
+def _private_stream(device: int) -> Any:
+    """One stream serves all workers, since one thread records at a time. Its device is the current one."""
+    handle = ctypes.c_void_p()
+    if error := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), 1):  # 1 means non-blocking
+        raise RuntimeError(f"cuStreamCreate failed with CUDA error {error}")
+    return torch.cuda.ExternalStream(handle.value, device)
