@@ -52,11 +52,11 @@ def load(module: str) -> Any:
     return import_module(f"autopatch.patches.{module}")
 
 
-def later(module: str, function: str) -> Wrapper:
-    """The wrapper of that name in a file under `autopatch.patches`, which loads when the wrapper is first called."""
+def later(module: str, function: str, *first: Any) -> Wrapper:
+    """A wrapper whose file under `autopatch.patches` loads at its first call. It gets `first` before wrapt's four."""
 
     def wrapper(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        return getattr(load(module), function)(wrapped, instance, args, kwargs)
+        return getattr(load(module), function)(*first, wrapped, instance, args, kwargs)
 
     return wrapper
 

@@ -1,6 +1,10 @@
-"""The fields of an event and of a limit hit. docs/reports.md describes them."""
+"""The fields of an event and of a limit hit, and how values appear in them. docs/reports.md describes them."""
 
-from typing import TypedDict
+import math
+import reprlib
+from typing import Any, TypedDict
+
+Scalar = bool | int | float | str | None
 
 
 class LimitHit(TypedDict):
@@ -25,3 +29,14 @@ class Event(TypedDict):
     outcome: str
     reason: str
     after_ready: bool
+
+
+def labelled(label: str, name: str) -> str:
+    """How logs, tables and traces name a function. The label is the module or function behind a decorator."""
+    return f"{label}: {name}" if label else name
+
+
+def scalar(value: Any) -> Scalar:
+    if type(value) in (bool, int, str, type(None)) or (type(value) is float and math.isfinite(value)):
+        return value  # type: ignore[no-any-return]
+    return reprlib.repr(value)

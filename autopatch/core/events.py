@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import math
 import re
-import reprlib
 import threading
 import time
 from collections import Counter, deque
@@ -24,8 +22,6 @@ _MOST_SLOWEST = 100
 _MOST_OF_A_FUNCTION = 32  # the most labels, and kinds of guard, that we keep for one function
 OTHERS = "(others)"
 RUNNING = "the compile or tuning that is under way"  # a scope value
-
-Scalar = bool | int | float | str | None
 
 
 class Variants:
@@ -122,7 +118,7 @@ def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **detail
     if event["after_ready"] or log.shows_info():
         from . import stalls
 
-        stalls.log_end(dict(event))
+        stalls.log_end(event)
     on_event()
 
 
@@ -206,12 +202,6 @@ def note_winner(kernel: str, key: str, config: dict[str, Any]) -> None:
     if len(winners) < MOST_ENTRIES or (kernel, key) in winners:
         winners[kernel, key] = ", ".join(f"{name}={value}" for name, value in config.items() if value != "None")
     on_event()
-
-
-def scalar(value: Any) -> Scalar:
-    if type(value) in (bool, int, str, type(None)) or (type(value) is float and math.isfinite(value)):
-        return value  # type: ignore[no-any-return]
-    return reprlib.repr(value)
 
 
 def thread_name() -> str:

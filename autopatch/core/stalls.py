@@ -6,20 +6,21 @@ import logging
 import os
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 from . import log, ranks
+from .event_types import labelled
 
 MOST_WARNINGS = 10  # in a minute
 _warned_at: deque[float] = deque(maxlen=MOST_WARNINGS)
 
 
 def log_start(running: dict[str, Any]) -> None:
-    if log.shows_info():
-        _log(logging.INFO, f"{_what(running)} has begun {_where(running)}; cause: {running['cause']}", running=running)
+    _log(logging.INFO, f"{_what(running)} has begun {_where(running)}; cause: {running['cause']}", running=running)
 
 
-def log_end(event: dict[str, Any]) -> None:
+def log_end(event: Mapping[str, Any]) -> None:
     """Log one record for each event, so that a handler can count them. Past the tenth in a minute, a stall is INFO."""
     ending = f"{event['outcome']} ({event['reason']})" if event["reason"] else event["outcome"]
     seconds = event["seconds"] + event["waited"]
@@ -42,15 +43,14 @@ def _may_warn_again() -> bool:
     return len(_warned_at) < MOST_WARNINGS or time.monotonic() - _warned_at[0] >= 60
 
 
-def _what(event: dict[str, Any]) -> str:
-    name = f"{event['label']}: {event['name']}" if event["label"] else event["name"]
-    return f"{event['kind']} of {name}"
+def _what(event: Mapping[str, Any]) -> str:
+    return f"{event['kind']} of {labelled(event['label'], event['name'])}"
 
 
-def _where(event: dict[str, Any]) -> str:
+def _where(event: Mapping[str, Any]) -> str:
     rank = ranks.rank()
     return f"in pid {os.getpid()}{'' if rank is None else f', rank {rank}'}, on thread {event['thread']}"
 
 
-def _log(level: int, message: str, **fields: dict[str, Any]) -> None:
-    log.say(level, message, {name: value.copy() for name, value in fields.items()})
+def _log(level: int, message: str, **fields: Mapping[str, Any]) -> None:
+    log.say(level, message, {name: dict(value) for name, value in fields.items()})

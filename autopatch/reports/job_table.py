@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from autopatch.core.event_types import labelled
 from autopatch.core.log import printable
 
 from .advice import name_of
@@ -45,7 +46,7 @@ def _not_compiled(job: dict[str, Any]) -> Iterator[str]:
     for row in job["not_compiled"][: 2 * _MOST_ROWS]:
         times = f" {row['count']} times" if row["count"] > 1 else ""
         what = "is skipped, and runs eagerly" if row["outcome"] == "skipped" else f"failed{times}"
-        yield f"  {_labelled(row['label'], row['function'])} {what}, in {_who(job['processes'], row['processes'])}"
+        yield f"  {labelled(row['label'], row['function'])} {what}, in {_who(job['processes'], row['processes'])}"
         yield f"    {row['reason']}"
     if len(job["not_compiled"]) > 2 * _MOST_ROWS:
         yield "  and more; --json has all"
@@ -86,7 +87,7 @@ def _thread(job: dict[str, Any], event: dict[str, Any]) -> str:
 
 
 def _what_and_why(event: dict[str, Any]) -> str:
-    return f"    {event['kind']} of {_labelled(event['label'], event['name'])}; cause: {_short(event['cause'])}"
+    return f"    {event['kind']} of {labelled(event['label'], event['name'])}; cause: {_short(event['cause'])}"
 
 
 def _causes(job: dict[str, Any]) -> Iterator[str]:
@@ -149,10 +150,6 @@ def _next_steps(job: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {name}={shlex.quote(value)}" for name, value in job["variables"].items())
     elif not (job["advice"] or job["not_compiled"] or job["limit_hits"]):
         yield from ("", "No variable to set next time.")
-
-
-def _labelled(label: str, name: str) -> str:
-    return f"{label}: {name}" if label else name
 
 
 def _short(guard: str) -> str:

@@ -11,8 +11,7 @@ from typing import Any, TypedDict
 
 from autopatch.core import events, log, options, ranks, versions
 from autopatch.core.about import __version__
-from autopatch.core.event_types import Event, LimitHit
-from autopatch.core.events import Scalar
+from autopatch.core.event_types import Event, LimitHit, Scalar, scalar
 from autopatch.patches.config.explain import changed_settings
 from autopatch.patches.config.notes import private_assignments
 from autopatch.pins import in_force
@@ -147,7 +146,7 @@ def _copy_tables() -> tuple[list[Any], ...]:
 
 def _settings() -> list[SettingReport]:
     seen = [
-        SettingReport(name=found.name, value=events.scalar(found.value), rule=found.rule, origin=found.origin)
+        SettingReport(name=found.name, value=scalar(found.value), rule=found.rule, origin=found.origin)
         for found in changed_settings()
     ]
     listed = {(setting["name"], setting["origin"]) for setting in seen}

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from autopatch.core.errors import AutopatchError
+from autopatch.core.event_types import labelled
 
 from .reader import read
 
@@ -54,7 +55,7 @@ def _slices(pid: int, report: dict[str, Any], job_start: float) -> Iterator[dict
             yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": threads[thread], "args": {"name": thread[0]}}
         start = round((event["start"] - job_start) * 1e6)
         common = {"ph": "X", "cat": event["kind"], "pid": pid, "tid": threads[thread]}
-        name = f"{event['label']}: {event['name']}" if event["label"] else event["name"]
+        name = labelled(event["label"], event["name"])
         if event["waited"] >= _SHORTEST_WAIT:
             waited = round(event["waited"] * 1e6)
             yield {**common, "name": f"waiting to compile {name}", "ts": start - waited, "dur": waited}

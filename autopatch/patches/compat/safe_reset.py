@@ -3,7 +3,7 @@
 Upstream: it frees a function's cache while their C code may be reading it.
 Patch: if other threads use dynamo, empty the entries instead, and hold on to their parts until no other thread is in a
 compiled call.
-Fallback: declines if `reset_code` or dynamo's cache entries have changed shape.
+Fallback: stands aside on torch 2.8, and declines if `reset_code` or dynamo's cache entries have changed shape.
 Remove when: torch 2.15 is no longer supported.
 """
 
@@ -17,7 +17,9 @@ from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any
 
+from autopatch.core import versions
 from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.errors import NotNeeded
 from autopatch.core.scopes import Scope, own_scopes, scope_value
 from autopatch.patches.dynamo import entries, frames, spare_entries
 
@@ -31,6 +33,8 @@ _marked_regions: dict[int, set[int]] = {}  # by id of the code object
 
 
 def apply(convert_frame: Any, edits: Edits) -> None:
+    if not versions.Span("torch", "2.9").holds():
+        raise NotNeeded("on torch 2.8 a cache entry cannot outlast a reset, which frees the entry's backend")
     dynamo = sys.modules["torch._dynamo"]
     expect(entries.native(), "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
     edits.share(entries.cache_entries, convert_frame)

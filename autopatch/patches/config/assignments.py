@@ -64,4 +64,4 @@ def find_origin(frame: FrameType) -> Origin | None:
 Place = tuple[str, str]  # a config module's name and a key
 
 variables: dict[str, str] = {}  # by setting name: the AUTOPATCH_ variable that set its default
-workers_have_assigned: set[Place] = set()  # the settings that some worker has assigned for itself
+workers_have_assigned = False  # whether any worker has assigned a setting for itself

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
-from autopatch.core import events
 from autopatch.core.errors import AutopatchError
+from autopatch.core.event_types import scalar
 from autopatch.core.log import did_you_mean
 from autopatch.core.setting_names import setting_name, split_setting
 from autopatch.settings.store import Setting, current
@@ -100,7 +100,7 @@ def _first_match(module: Any, key: str, name: str) -> tuple[Any, Rule, str]:
     if value is not unset:
         rule: Rule = "own" if type(override) is ContextVar else "shared"
         assigned, origin = latest_shared((module.__name__, key))
-        if origin is not None and assigned == events.scalar(value) != events.scalar(entry.default):
+        if origin is not None and assigned == scalar(value) != scalar(entry.default):
             return value, rule, str(origin)
         if value != entry.default:  # reading a container leaves a copy of the default here
             return value, rule, "a place that autopatch did not see (a patch, torch itself, or a change in place)"

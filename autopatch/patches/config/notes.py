@@ -8,10 +8,12 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 from autopatch.core import events, log
+from autopatch.core.event_types import Scalar, scalar
 from autopatch.core.setting_names import setting_name
 from autopatch.settings.store import Setting, current
 
-from .assignments import LIMITS, SCALARS, Origin, Place, variables, workers_have_assigned
+from . import assignments
+from .assignments import LIMITS, SCALARS, Origin, Place, variables
 
 # Each thread's latest (value, origin, entry), oldest first. The store has a worker's only in that worker's context.
 # The thread is None if all see the value, which is noted only for settings that are not in the store.
@@ -20,14 +22,14 @@ _latest: dict[tuple[Place, int | None], tuple[Any, Origin, Any]] = {}
 
 class Assignment(NamedTuple):
     name: str
-    value: events.Scalar
+    value: Scalar
     origin: str
 
 
 def note(place: Place, entry: Any, value: Any, origin: Origin, *, is_shared: bool) -> None:
     """Remember an assignment. Only a description of a non-scalar value is kept, so that the value can be freed."""
     if not is_shared:
-        workers_have_assigned.add(place)
+        assignments.workers_have_assigned = True
     key = place, None if is_shared else get_ident()
     _latest.pop(key, None)
     _latest[key] = value if type(value) in SCALARS else _Description(reprlib.repr(value)), origin, entry
@@ -68,7 +70,7 @@ def note_those_unseen_here() -> None:
         if thread is None or not isinstance(setting, Setting) or value == entry.default:
             continue
         found = setting.find(current.get())
-        read = events.scalar(setting.meaning(setting.read()))
+        read = scalar(setting.meaning(setting.read()))
         if read != value and (found is None or found.block is None) and setting not in current.get().own:
             name = setting_name(*place)
             assigned = {"name": name, "value": _for_report(value), "origin": str(origin)}
@@ -78,9 +80,9 @@ def note_those_unseen_here() -> None:
 def private_assignments() -> Iterator[Assignment]:
     """Yield each worker thread's latest assignment of each setting, newest first."""
     for (place, thread), (value, origin, entry) in reversed(_latest.copy().items()):
-        if thread is not None and value != events.scalar(entry.default):
+        if thread is not None and value != scalar(entry.default):
             yield Assignment(setting_name(*place), _for_report(value), str(origin))
 
 
-def _for_report(value: Any) -> events.Scalar:
-    return str(value) if type(value) is _Description else events.scalar(value)
+def _for_report(value: Any) -> Scalar:
+    return str(value) if type(value) is _Description else scalar(value)

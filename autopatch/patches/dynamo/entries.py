@@ -17,6 +17,7 @@ from autopatch.core.scopes import Scope, own_scopes, scope_value
 from . import frames
 
 _DEFAULT_REGION = -1
+BACKEND_LINKS = "_torchdynamo_orig_backend", "_torchdynamo_orig_callable"  # the second is torch 2.8's name
 
 
 class Lookup(NamedTuple):
@@ -100,9 +101,7 @@ def cache_entries(convert_frame: Any, edits: Edits) -> None:
 
 def run_with_lookup(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
     """Wrap a miss, and note its lookup now. Up to torch 2.14, another thread's call can change the region."""
-    link = "_torchdynamo_orig_backend"
-    if not hasattr(callback, link):
-        link = "_torchdynamo_orig_callable"  # torch 2.8
+    link = BACKEND_LINKS[0] if hasattr(callback, BACKEND_LINKS[0]) else BACKEND_LINKS[1]
     backend = callback
     while hasattr(backend, link):
         backend = getattr(backend, link)

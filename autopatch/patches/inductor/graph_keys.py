@@ -18,10 +18,8 @@ def add_to_keys(codecache: Any, edits: Edits, field: str) -> None:
 
     def describe_graph(wrapped: Any, details: Any, args: Args, kwargs: Kwargs) -> None:
         wrapped(*args, **kwargs)
-        if modes := pins.asked_for():
-            from autopatch.pins import in_force
-
-            setattr(details, field, (modes, in_force.digest()))
+        if pins.asked_for():
+            setattr(details, field, _mark())
 
     edits.wrap(codecache, "FxGraphHashDetails.__init__", describe_graph)
     edits.share(cache_bundles, codecache)

@@ -12,13 +12,14 @@ from torch._dynamo import config
 from torch_support import TORCH, Backend, miss_together, new_function
 
 X = torch.ones(2)
-pytestmark = pytest.mark.skipif(TORCH >= (2, 16), reason="upstream is right here")
+patched = pytest.mark.skipif(not (2, 9) <= TORCH < (2, 16), reason="`safe-reset` does not apply to this release")
 
 
 def entries(function):
     return torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
 
 
+@patched
 @pytest.mark.on_stock("hung or crashed")
 def test_a_reset_frees_no_guard_that_a_warm_call_is_checking():
     pause, plain = Pause(), new_function()
@@ -36,6 +37,7 @@ def test_a_reset_frees_no_guard_that_a_warm_call_is_checking():
     assert entries(plain) == []
 
 
+@patched
 def test_a_reset_while_threads_wait_to_compile():
     function = torch.compile(plain := new_function(), backend="eager", dynamic=False)
     function(X)
@@ -46,6 +48,7 @@ def test_a_reset_while_threads_wait_to_compile():
     assert [call.result() for call in calls] == [6, 8]
 
 
+@patched
 @pytest.mark.slow
 @pytest.mark.on_stock("hung or crashed")
 def test_resets_among_busy_threads():
@@ -64,6 +67,7 @@ def test_resets_among_busy_threads():
     assert [task.result() for task in tasks] == [None] * 3
 
 
+@patched
 def test_limits_run_only_marks_and_learnt_shapes_still_reset():
     def serve():
         backend.graphs.clear()
@@ -95,6 +99,7 @@ def test_an_isolated_region_that_hit_its_limit_compiles_again_after_a_reset(othe
             torch.compiler.reset()
 
 
+@patched
 @pytest.mark.harmless
 def test_a_reset_walks_the_stacks_twice_at_most_and_leaves_the_collector_as_it_was():
     walks, frames = [], sys._current_frames
@@ -106,3 +111,16 @@ def test_a_reset_walks_the_stacks_twice_at_most_and_leaves_the_collector_as_it_w
         walks.clear(), torch.compiler.reset()
         assert len(walks) <= 2
         assert gc.isenabled() == is_collecting
+
+
+@pytest.mark.harmless
+def test_a_worker_compiles_a_function_again_with_a_new_backend_after_each_reset():
+    def compile_and_reset():
+        for _ in range(6):
+            assert torch.compile(function, backend="aot_eager")(X).tolist() == [2, 2]
+            torch.compiler.reset()
+            gc.collect()
+
+    function = new_function()
+    torch.compile(new_function(), backend="eager")(X)
+    Task(compile_and_reset).result()

@@ -8,7 +8,7 @@ from typing import Any
 
 from autopatch.core import events
 from autopatch.core.edits import Edits
-from autopatch.patches.dynamo import frames
+from autopatch.patches.dynamo import entries, frames
 
 _MESSAGE = "Detected recompile when torch.compile stance is 'fail_on_recompile'"
 
@@ -32,8 +32,7 @@ def _noting(reject: Callable[..., Any]) -> Any:
                 events.add("compile", name, 0.0, cause, "rejected", reason="the stance is fail_on_recompile")
             raise
 
-    # Dynamo's lookup finds the backend through this attribute. torch 2.8 has the second name for it.
-    for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
+    for link in entries.BACKEND_LINKS:  # dynamo's lookup finds the backend through this attribute
         if hasattr(reject, link):
             setattr(reject_and_note, link, getattr(reject, link))
     return reject_and_note

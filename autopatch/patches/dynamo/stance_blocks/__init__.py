@@ -9,14 +9,15 @@ Remove when: stances are per thread.
 from __future__ import annotations
 
 import sys
-from functools import partial
 from typing import Any
 
 from autopatch.core import unsafe
-from autopatch.core.edits import Args, Edits, Kwargs, expect, expect_function, load
+from autopatch.core.edits import Edits, expect, expect_function, later, load
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope
 from autopatch.settings.store import assignments_are_shared
+
+_STANCES = "dynamo.stance_blocks.stances"
 
 
 def apply(decorators: Any, edits: Edits) -> None:
@@ -24,13 +25,9 @@ def apply(decorators: Any, edits: Edits) -> None:
     expect(sys.modules["torch"].autograd, "_engine_run_backward")
     stock_set = expect_function(decorators, "_set_stance", "stance")
     follow_helpers(edits)
-
-    def run(function: str, wrapped: Any, block: Any, args: Args, kwargs: Kwargs) -> Any:
-        return getattr(load("dynamo.stance_blocks.stances"), function)(edits, stock_set, wrapped, block, args)
-
-    edits.wrap(decorators, "_set_stance", partial(run, "set_stance"))
-    edits.wrap(decorators, "set_stance.__enter__", partial(run, "enter"))
-    edits.wrap(decorators, "set_stance.__exit__", partial(run, "leave"))
+    edits.wrap(decorators, "_set_stance", later(_STANCES, "set_stance", edits, stock_set))
+    edits.wrap(decorators, "set_stance.__enter__", later(_STANCES, "enter", edits, stock_set))
+    edits.wrap(decorators, "set_stance.__exit__", later(_STANCES, "leave", edits, stock_set))
 
 
 def apply_to_graph_breaks(utils: Any, edits: Edits) -> None:

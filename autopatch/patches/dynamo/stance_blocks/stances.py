@@ -6,7 +6,7 @@ import copy
 import sys
 from typing import Any
 
-from autopatch.core.edits import Args, Edits
+from autopatch.core.edits import Args, Edits, Kwargs
 from autopatch.core.scopes import Scope, here, own_scopes
 from autopatch.settings.store import assignments_are_shared
 
@@ -30,7 +30,7 @@ class _ByThread:
 
 
 @lock.guard
-def set_stance(edits: Edits, stock_set: Any, wrapped: Any, block: None, args: Args) -> Any:
+def set_stance(edits: Edits, stock_set: Any, wrapped: Any, block: None, args: Args, kwargs: Kwargs) -> Any:
     (stance,) = args
     own = next((scope.values for scope in own_scopes() if STANCE in scope.values), None)
     if not assignments_are_shared():
@@ -44,7 +44,7 @@ def set_stance(edits: Edits, stock_set: Any, wrapped: Any, block: None, args: Ar
 
 
 @lock.guard
-def enter(edits: Edits, stock_set: Any, wrapped: Any, block: Any, args: Args) -> Any:
+def enter(edits: Edits, stock_set: Any, wrapped: Any, block: Any, args: Args, kwargs: Kwargs) -> Any:
     vars(block.stance).pop("_autopatch_ended_at", None)
     if assignments_are_shared():
         return wrapped()
@@ -56,7 +56,7 @@ def enter(edits: Edits, stock_set: Any, wrapped: Any, block: Any, args: Args) ->
 
 
 @lock.guard
-def leave(edits: Edits, stock_set: Any, wrapped: Any, block: Any, args: Args) -> Any:
+def leave(edits: Edits, stock_set: Any, wrapped: Any, block: Any, args: Args, kwargs: Kwargs) -> Any:
     scope = next((scope for scope in _open if id(block) in scope.values and scope in here.scopes), None)
     scope = scope or next((scope for scope in _open if id(block) in scope.values), None)
     block.stance._autopatch_ended_at = block.prev

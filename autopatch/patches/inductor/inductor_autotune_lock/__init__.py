@@ -10,10 +10,9 @@ Remove when: CachingAutotuner locks its tuning.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect, load
+from autopatch.core.edits import Edits, expect, later
 from autopatch.core.helpers import follow_helpers
 
 
@@ -24,14 +23,9 @@ def apply(heuristics: Any, edits: Edits) -> None:
 def tuning_steps(heuristics: Any, edits: Edits) -> None:
     tuner = expect(heuristics, "CachingAutotuner")
     # Where there are two, the outer one is called at each launch of a kernel that it leaves alone.
-    descent = (
-        "_coordinate_descent_tuning" if hasattr(tuner, "_coordinate_descent_tuning") else "coordinate_descent_tuning"
-    )
+    inner = "_coordinate_descent_tuning"
+    descent = inner if hasattr(tuner, inner) else "coordinate_descent_tuning"
     combos = ["_combo_sequential_autotune"] if hasattr(tuner, "_combo_sequential_autotune") else []
     follow_helpers(edits)
     for step in ("precompile", "autotune_to_one_config", descent, *combos):
-        edits.wrap(tuner, step, partial(_run_once, step))
-
-
-def _run_once(step: str, wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
-    return load("inductor.inductor_autotune_lock.once").run(step, wrapped, tuner, args, kwargs)
+        edits.wrap(tuner, step, later("inductor.inductor_autotune_lock.once", "run", step))

@@ -199,7 +199,7 @@ def why_serial(tuner: Any) -> str:
 def start_triton() -> None:
     """Before its first compile Triton builds its driver and hashes itself, for half a second each. Do both at once."""
     runtime = _triton().runtime
-    if hasattr(runtime.cache, "triton_key"):  # from Triton 3.5
+    if hasattr(runtime.cache, "triton_key") and compile_threads.in_process() > 1:  # that name is from Triton 3.5
         with ThreadPoolExecutor(1) as executor:
             hashing = try_submit(executor, runtime.cache.triton_key)
             runtime.driver.active.get_current_device()

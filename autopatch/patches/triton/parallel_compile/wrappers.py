@@ -12,7 +12,6 @@ from autopatch.patches.dynamo.own_frames import never_compiled
 from autopatch.patches.triton import stock_parts
 from autopatch.patches.triton.state import launch_of
 
-from . import compile_threads
 from .grid import GridCompile, start_triton
 
 
@@ -52,11 +51,7 @@ def warm_up(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def prune(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
     """A cold launch starts Triton here, before anything has woken its driver. A warm-up compiles its grid here."""
-    if (
-        launch_of(tuner) is not None
-        and stock_parts.jit_function(tuner) is not None
-        and compile_threads.in_process() > 1
-    ):
+    if launch_of(tuner) is not None and stock_parts.jit_function(tuner) is not None:
         start_triton()
     configs = wrapped(*args, **kwargs)
     grid = own_grid()
