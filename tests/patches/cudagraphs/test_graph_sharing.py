@@ -321,6 +321,24 @@ def test_a_custom_op_reads_each_new_threads_own_state_and_no_graph_is_left_behin
     assert live_graphs() <= 1
 
 
+GENERATED_MODULE = """
+import torch, simulated_device as device
+class Kernel:  # as a JITFunction, which has its module's globals and no code
+    __globals__ = globals()
+kernel = Kernel()
+def call(inputs):
+    x = inputs.pop()
+    return device.record(torch.neg, x) if device.is_capturing() else [torch.ops.aten.neg(x)]
+"""
+
+
+def test_a_graph_of_torchs_own_ops_and_triton_kernels_is_handed_on():
+    exec(GENERATED_MODULE, module := {})
+    model = device.cudagraphify(module["call"], "inference")
+    assert values([on_new_thread(model, value) for value in range(6)]) == [0, -1, -2, -3, -4, -5]
+    assert counts["record"] == 1
+
+
 def test_graphs_are_handed_on_where_the_first_graph_is_what_imports_the_trees():
     code = """
         import sys, torch._inductor.compile_fx as compile_fx

@@ -13,6 +13,7 @@ import dis
 from concurrent.futures import Future
 from functools import cache
 from itertools import pairwise
+from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -91,8 +92,9 @@ def _find_recording(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) ->
 def _calls_custom_ops(model: Any) -> bool:
     """Look for `ops.NAMESPACE` in inductor's generated module, which has a function for each partition."""
     module = getattr(model, "__globals__", {})
-    functions = [value for value in (model, *module.values()) if getattr(value, "__globals__", None) is module]
-    steps = [step for one in functions if "ops" in one.__code__.co_names for step in dis.get_instructions(one)]
+    functions = [value for value in (model, *module.values()) if type(value) in (FunctionType, MethodType)]
+    codes = [one.__code__ for one in functions if getattr(one, "__globals__", None) is module]
+    steps = [step for code in codes if "ops" in code.co_names for step in dis.get_instructions(code)]
     names = [step.argval for step in steps if step.opcode in dis.hasname]
     return any(name == "ops" and after not in ("aten", "inductor", "prims") for name, after in pairwise(names))
 
