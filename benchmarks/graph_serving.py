@@ -172,7 +172,7 @@ CROWDS = {
 def main():
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     runs = [
-        (start_all(one_worker, [OURS], 1, name), 1.05, 30)
+        (start_all(one_worker, [OURS], 2, name), 1.05, 30)
         for name in ("layers", "mutates", "logits", "train", "decode")
     ]
     runs += [(start_all(many_threads, [OURS], 1, name), target, 15) for name, target in CROWDS.items()]
