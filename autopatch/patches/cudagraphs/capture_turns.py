@@ -58,9 +58,11 @@ def _leave(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _synchronize(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    device = args[0] if args else sys.modules["torch"]._C._cuda_getDevice()
     try:
         _synchronizing.add(get_ident())
+        if not _latest_capture:
+            return wrapped(*args)
+        device = args[0] if args else sys.modules["torch"].accelerator.current_device_index()
         if device not in _latest_capture or not _latest_capture[device].values:
             return wrapped(*args)
     finally:

@@ -1,5 +1,6 @@
 """A cold kernel's grid compiles in parallel: Triton's real JIT and compiler, over a driver that needs no GPU."""
 
+import functools
 import os
 import re
 import signal
@@ -399,3 +400,19 @@ def test_triton_hashes_itself_while_its_driver_is_built(tmp_path):
     stub.get_current_device = first_use(stub.get_current_device)
     triton.runtime.cache.triton_key = first_use(triton.runtime.cache.triton_key)
     assert rig.launch() == 32
+
+
+def test_threads_that_launch_their_first_kernels_together_hash_triton_once(tmp_path):
+    @functools.cache
+    def triton_key():
+        hashings.append(None)
+        return pause(stock_key())
+
+    first, second = Rig(tmp_path), triton.autotune([triton.Config({"B": b}) for b in BLOCKS], ["n"], do_bench=Timer())
+    hashings, pause, stock_key = [], Pause(), triton.runtime.cache.triton_key
+    triton.runtime.cache.triton_key = triton_key
+    launches = [Task(first.launch)]
+    with pause:
+        launches.append(Task(second(triton.jit(store))[(1,)], torch.zeros(128, dtype=torch.int32), 3).until_blocked())
+    assert [launch.exception() for launch in launches] == [None, None]
+    assert len(hashings) == 1

@@ -40,19 +40,25 @@ def begin_step(manager: Any) -> None:
 
 def move_those_in_use(manager: Any, answer: Any) -> None:
     last = manager.current_node
-    if last is None or not any(last.path_live_weakrefs()) or not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+    if last is None or not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # compat/ copies where torch cannot move
         return
+    is_recorded = hasattr(last, "path_weakrefs")  # or else it is a warm-up
+    if is_recorded:  # take a quick look, since most steps leave nothing behind
+        gradients = len(last.path_weakrefs) - 1 if answer is None and _is_backward(manager, last) else None
+        if not any(
+            last.path_weakrefs[depth][at]() for depth, at in last.live_indices_after_graph if depth != gradients
+        ):
+            return
     # Gradients, and what a backward pass is yet to read, belong to the training loop unless they are its answer.
     leaves = torch.utils._pytree.tree_leaves(answer)
     answered = {torch._C._storage_id(leaf) for leaf in leaves if torch.is_tensor(leaf) and torch._C._has_storage(leaf)}
     in_use = []
     for node in last._path_from_root:
-        is_gradient = manager.id_to_mode[node.wrapped_function.id].name == "BACKWARD"
-        if not is_gradient and not manager.running_forwards_with_pending_backwards:
+        if not _is_backward(manager, node) and not manager.running_forwards_with_pending_backwards:
             in_use += _live(node)
         elif answered:
             in_use += [output for output in _live(node) if output[2]._cdata in answered]
-    if hasattr(last, "path_weakrefs"):  # it is a recording, and not a warm-up
+    if is_recorded:
         # A later graph of the step needs its inputs at their recorded addresses, so those cannot move at once.
         places = [place for node in last._path_from_root for place in node.live_cudagraph_managed_path_refs if place]
         passed_on = {last.path_weakrefs[depth][index]() for depth, index in places}
@@ -70,6 +76,10 @@ def move_at_once(node: Any) -> None:
         _move(moving, is_private=True)
     if not kept.steps_left:
         del node._autopatch_kept
+
+
+def _is_backward(manager: Any, node: Any) -> bool:
+    return manager.id_to_mode[node.wrapped_function.id] is type(manager.mode).BACKWARD
 
 
 def _live(node: Any) -> list[_Output]:

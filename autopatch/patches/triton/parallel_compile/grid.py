@@ -12,6 +12,7 @@ from typing import Any
 
 from autopatch.core import events, options
 from autopatch.core.edits import Args, Kwargs
+from autopatch.core.locks import SHORT_WAIT, Activity, run_locked, single_flight
 from autopatch.patches.triton import describe, stock_parts, timing
 from autopatch.patches.triton.progress import Progress
 
@@ -36,6 +37,7 @@ _VARIABLES = (
     "TRITON_ENABLE_LLVM_DEBUG",
     "TRITON_REPRODUCER_PATH",
 )
+_STARTING = Activity("start of Triton", lambda holder: SHORT_WAIT, "Both build its driver, as on stock.")
 
 
 def _triton() -> Any:
@@ -195,9 +197,13 @@ def why_serial(tuner: Any) -> str:
     return ""
 
 
-@cache
 def start_triton() -> None:
-    """Before its first compile Triton builds its driver and hashes itself, for half a second each. Do both at once."""
+    """Before its first compile, Triton builds its driver and hashes itself. Do both at once, for all threads."""
+    run_locked(single_flight(_start), _STARTING, _start)
+
+
+@cache
+def _start() -> None:
     runtime = _triton().runtime
     if hasattr(runtime.cache, "triton_key") and compile_threads.in_process() > 1:  # that name is from Triton 3.5
         with ThreadPoolExecutor(1) as executor:
