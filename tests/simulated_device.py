@@ -178,8 +178,8 @@ def record(function, x):
     return [borrow(buffer)]
 
 
-def cudagraphify(compiled_code, kind):
+def cudagraphify(compiled_code, kind, static=(), mutated=()):
     install()
-    facts = {"is_backward": kind == "backward", "is_inference": kind == "inference"}
-    graph = compile_fx.cudagraphify(compiled_code, (), device_index=0, stack_traces=[None], **facts)
-    return lambda value: graph([value if torch.is_tensor(value) else torch.full((2,), float(value))])[0]
+    facts = {"is_backward": kind == "backward", "is_inference": kind == "inference", "mutated_input_idxs": mutated}
+    graph = compile_fx.cudagraphify(compiled_code, static, device_index=0, stack_traces=[None], **facts)
+    return lambda value, *more: graph([value if torch.is_tensor(value) else torch.full((2,), float(value)), *more])[0]

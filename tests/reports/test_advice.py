@@ -180,7 +180,8 @@ def test_a_warm_up_that_did_its_job_gets_no_advice():
     _, summary, text = answer_for(serve)
     assert "Longest steps of the warm-up" in text
     assert "Longest stalls" not in text
-    assert (summary["advice"], summary["variables"]) == ([], {})
+    assert summary["advice"] == []
+    assert summary["variables"] == {}
 
 
 def fill(out, n, B: tl.constexpr):

@@ -62,7 +62,8 @@ def test_a_compile_that_fails_is_named():
     with pytest.raises(triton.CompilationError):
         new_kernel()[(1,)](OUT, 3, "no number")
     (row,) = autopatch.report()["not_compiled"]
-    assert (row["function"], row["outcome"]) == ("sample_kernels.write_block_size", "failed")
+    assert row["function"] == "sample_kernels.write_block_size"
+    assert row["outcome"] == "failed"
 
 
 @pytest.mark.harmless

@@ -162,7 +162,8 @@ def test_work_is_listed_as_running_while_it_lasts(kind, path):
         wait_until(running)
         (entry,) = running()
     task.result()
-    assert (entry["kind"], entry["thread"]) == (kind, "request-7")
+    assert entry["kind"] == kind
+    assert entry["thread"] == "request-7"
     assert began <= entry["start"] <= time.time()
     wait_until(lambda: not running())
 

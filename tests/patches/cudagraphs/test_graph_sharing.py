@@ -172,6 +172,63 @@ def test_a_mark_joins_a_workers_calls_into_one_step(marker):
 
 
 @pytest.mark.harmless
+@pytest.mark.parametrize("warm_up", ["a step", "a mark alone"])
+@pytest.mark.parametrize("marker", ["the worker", "the main thread"])
+def test_marks_end_a_workers_steps_after_a_warm_up_on_the_main_thread(marker, warm_up):
+    def step(value, keep):
+        if marker == "the worker":
+            torch.compiler.cudagraph_mark_step_begin()
+        output = model(value)  # no backward pass follows, so only a mark ends the step
+        kept[:] = [output] * keep
+        return output[0].item()
+
+    model, pool, kept = graphed(kind="forward"), ThreadPoolExecutor(1), []
+    torch.compiler.cudagraph_mark_step_begin()
+    if warm_up == "a step":
+        model(0)
+    for value in range(20):
+        if marker == "the main thread":
+            torch.compiler.cudagraph_mark_step_begin()
+        assert pool.submit(step, value, keep=value > 2).result() == value + 1
+    assert counts["record"] == 1
+
+
+@can_move
+@pytest.mark.on_stock(OVERWRITTEN)
+@pytest.mark.parametrize("answer", ["a gradient", "an output that awaits its backward pass"])
+def test_a_training_tasks_answer_is_never_overwritten(answer):
+    def step(value):
+        torch.compiler.cudagraph_mark_step_begin()
+        output = forward(value)
+        return {"tensors": [backward(output) if answer == "a gradient" else output]}
+
+    forward, backward = graphed(kind="forward"), part_of_a_step(torch.clone, "backward")
+    answers = list(ThreadPoolExecutor(1).map(step, range(10)))
+    assert values(one["tensors"][0] for one in answers) == list(range(1, 11))
+
+
+@pytest.mark.harmless
+def test_a_backward_pass_elsewhere_finds_a_tasks_answer_at_its_recorded_address():
+    def compiled_backward(inputs):
+        saved = inputs.pop()
+        return device.record(torch.neg, saved) if device.is_capturing() else [-saved]
+
+    forward, pool = graphed(kind="forward"), ThreadPoolExecutor(1)
+    backward = device.cudagraphify(compiled_backward, "backward", static=[0])
+    for value in range(10):
+        assert backward(pool.submit(forward, value).result())[0] == -value - 1
+    assert counts["record"] == 2
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("kind", ["inference", "forward"])
+def test_an_answer_may_contain_itself(kind):
+    model, pool, tree = graphed(kind=kind), ThreadPoolExecutor(1), {"children": []}
+    tree["children"].append({"parent": tree})
+    assert pool.submit(lambda: (model(0), tree)).result()[1] is tree
+
+
+@pytest.mark.harmless
 def test_a_reset_on_another_thread_ends_a_workers_marking():
     def mark_once():
         torch.compiler.cudagraph_mark_step_begin()
@@ -182,6 +239,26 @@ def test_a_reset_on_another_thread_ends_a_workers_marking():
     graphed()(0), trees.reset_cudagraph_trees()
     pool.submit(lambda: [model(value).sum() for value in range(6)]).result()
     assert pool.submit(lambda: trees.get_container(0).tree_manager.user_invoked_mark_step()).result() is False
+
+
+@pytest.mark.on_stock(OVERWRITTEN)
+def test_threads_share_a_graph_that_was_asked_for_once():
+    """As by `backend="cudagraphs"`, which goes to the trees itself."""
+
+    def compiled_code(inputs):
+        x = inputs.pop()
+        return device.record(torch.neg, x) if device.is_capturing() else [-x]
+
+    def serve(value):
+        torch.compiler.cudagraph_mark_step_begin()
+        return graph([torch.full((2,), float(value))])[0]
+
+    device.install()
+    facts = {"device_index": 0, "is_backward": False, "is_inference": True, "stack_traces": [None]}
+    graph, pool = trees.cudagraphify_impl(compiled_code, [torch.ones(2)], (), **facts), ThreadPoolExecutor(1)
+    mine = [serve(1) for _ in range(3)][-1]
+    theirs = list(pool.map(serve, range(2, 6)))
+    assert values([mine, *theirs]) == [-1, -2, -3, -4, -5]
 
 
 def test_a_new_thread_for_each_request_replays():
@@ -201,6 +278,60 @@ def test_a_thread_runs_the_code_outside_a_capture_before_it_records_anothers_war
     state, model = threading.local(), graphed(needs_set_up)
     assert values([on_new_thread(model, value) for value in range(3)]) == [1, 2, 3]
     assert counts["record"] == 1
+
+
+@pytest.mark.harmless
+def test_that_extra_run_spoils_no_input():
+    def compiled_code(inputs):
+        x, cache = inputs
+        inputs.clear()
+        assert cache.stride() == (8, 1)
+        if device.is_capturing():
+            return device.record(lambda x: x + 1, x)
+        cache.add_(1)
+        return [x.add_(1)]  # as inductor reuses the buffer that an earlier partition has made
+
+    cache = torch.zeros(4, 8)[:, :4]
+    graph = device.cudagraphify(compiled_code, "inference", static=[1], mutated=[1])
+    assert values([on_new_thread(lambda: graph(0, cache).clone()) for _ in range(2)]) == [1, 1]
+    assert cache.unique().tolist() == [2 - counts["record"]]  # the simulated replay leaves the cache alone
+
+
+@pytest.mark.harmless
+def test_an_ended_threads_gradients_are_not_overwritten_by_the_next_thread():
+    forward, backward = graphed(kind="forward"), part_of_a_step(lambda x: 2 * x, "backward")
+    gradients = [on_new_thread(lambda value=value: backward(forward(value))) for value in range(4)]
+    assert values(gradients) == [2, 4, 6, 8]
+
+
+@pytest.mark.harmless
+def test_a_backward_pass_that_an_ended_thread_never_ran_does_not_hold_up_the_next_threads_steps():
+    def serve():
+        for value in range(3):
+            model(value)
+        for value in range(20):
+            output = model(value)
+        return output[0].item()
+
+    forward, model = graphed(kind="forward"), graphed()
+    on_new_thread(lambda: forward(0).sum())
+    assert on_new_thread(serve) == 20
+    assert counts["record"] == 1
+
+
+@pytest.mark.harmless
+def test_recordings_do_not_pile_up_when_each_thread_brings_its_own_weights():
+    def compiled_code(inputs):
+        weights = inputs.pop()
+        return device.record(torch.neg, weights) if device.is_capturing() else [-weights]
+
+    def job(weights):
+        return [(torch.compiler.cudagraph_mark_step_begin(), graph(weights)[0].item())[1] for _ in range(3)]
+
+    graph = device.cudagraphify(compiled_code, "inference", static=[0])
+    models = [torch.full((2,), float(value)) for value in range(20)]
+    assert [on_new_thread(job, weights) for weights in models] == [[-value] * 3 for value in range(20)]
+    assert live_graphs() == 0
 
 
 def test_a_thread_waits_for_the_stream_that_last_used_its_graphs():
@@ -332,11 +463,12 @@ def call(inputs):
 """
 
 
-def test_a_graph_of_torchs_own_ops_and_triton_kernels_is_handed_on():
-    exec(GENERATED_MODULE, module := {})
+@pytest.mark.parametrize("wrapper", ["python", pytest.param("cpp", marks=pytest.mark.harmless)])
+def test_a_graph_is_handed_on_only_if_we_can_see_that_all_its_ops_are_torchs_own(wrapper):
+    exec(GENERATED_MODULE, module := {"inductor_entry": None} if wrapper == "cpp" else {})
     model = device.cudagraphify(module["call"], "inference")
     assert values([on_new_thread(model, value) for value in range(6)]) == [0, -1, -2, -3, -4, -5]
-    assert counts["record"] == 1
+    assert counts["record"] == (wrapper == "python")
 
 
 def test_graphs_are_handed_on_where_the_first_graph_is_what_imports_the_trees():

@@ -64,8 +64,9 @@ def test_a_pool_serves_two_models_and_two_shapes(start):
         torch.testing.assert_close(got, expected, atol=0.1, rtol=1e-2)
 
 
-def test_a_cold_pools_first_worker_loses_no_answer():
-    function, pool = graphed(lambda x: x + 1), ThreadPoolExecutor(1)
+@pytest.mark.parametrize("options", [{"mode": "reduce-overhead"}, {"backend": "cudagraphs"}], ids=str)
+def test_a_cold_pools_first_worker_loses_no_answer(options):
+    function, pool = torch.compile(lambda x: x + 1, **options), ThreadPoolExecutor(1)
     answers = [pool.submit(function, full(value)).result() for value in range(6)]
     assert [answer[0].item() for answer in answers] == [1, 2, 3, 4, 5, 6]
 
@@ -89,7 +90,8 @@ def test_one_thread_gets_no_copy():
     function = graphed(lambda x: x + 1)
     addresses = [function(full(value)).data_ptr() for value in range(3)]
     kept = function(full(3))
-    assert (function(full(4)).data_ptr(), kept.data_ptr()) == (addresses[-1],) * 2
+    assert function(full(4)).data_ptr() == addresses[-1]
+    assert kept.data_ptr() == addresses[-1]
 
 
 def test_threads_that_come_and_go_add_no_memory_and_no_recording():
@@ -223,7 +225,19 @@ def test_training_keeps_its_graphs_on_one_thread_and_after_a_hand_over():
     assert len(recordings) == 2
     for value in (1, 2):
         result_once_gone(Task(train, function, value), LONGEST_PROCESS)
-        assert len(recordings) == 4
+        assert len(recordings) == 2 + 2 * value
+
+
+def test_each_ended_threads_gradient_stays_right():
+    def job(value):
+        for _ in range(3):
+            x = full(value).requires_grad_()
+            function(x).sum().backward()
+        return x
+
+    function = graphed(lambda x: 2 * x.sin())
+    for x in [result_once_gone(Task(job, value), LONGEST_PROCESS) for value in range(4)]:
+        torch.testing.assert_close(x.grad, 2 * x.detach().cos())
 
 
 @pytest.mark.on_stock("overwritten by a subsequent run")

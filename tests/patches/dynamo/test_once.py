@@ -30,7 +30,8 @@ def test_one_compile_and_every_waiter_runs_it(fullgraph):
     assert len(backend.graphs) == 1
     assert len(backend.runs) == 12
     counts = autopatch.report()["functions"][-1]
-    assert (counts["compiles"], counts["duplicates_avoided"]) == (1, 11)
+    assert counts["compiles"] == 1
+    assert counts["duplicates_avoided"] == 11
 
 
 def test_waiters_spend_neither_limit():

@@ -217,7 +217,8 @@ def test_a_thread_or_pool_worker_belongs_to_a_trace_only_until_it_ends():
     with other:
         with pause:
             pass
-        assert (helpers[0].result(), pool.submit(flags).result()) == ((False, False, False),) * 2
+        assert helpers[0].result() == (False, False, False)
+        assert pool.submit(flags).result() == (False, False, False)
     assert later.result()(X) == 2
 
 

@@ -171,7 +171,8 @@ def test_what_triton_refuses_to_hash_raises_and_is_never_built(tmp_path, what, r
     with pytest.raises(RuntimeError, match="Unsupported function referenced"):
         kernel.warmup(torch.float32, grid=(1,)) if "warmup" in what else kernel[(1,)](torch.zeros(128))
     built = len(list(tmp_path.rglob("*.cubin")))
-    assert (built, rig.events.count(("launch", 77))) == ((1, 1) if "config" in what else (0, 0))
+    assert built == int("config" in what)
+    assert rig.events.count(("launch", 77)) == built
 
 
 def does_nothing(out, B: tl.constexpr):

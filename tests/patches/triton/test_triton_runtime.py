@@ -76,7 +76,8 @@ def test_an_allocator_may_call_the_one_that_it_replaced():
     use("inner")
     inner = _allocation._allocator.get()
     triton.set_allocator(lambda *request: f"outer {inner(*request)}")
-    assert (allocate(), on_thread(allocate)) == ("outer inner",) * 2
+    assert allocate() == "outer inner"
+    assert on_thread(allocate) == "outer inner"
 
 
 @pytest.mark.harmless

@@ -11,6 +11,7 @@ Remove when: torch does those three things.
 import ctypes
 import dis
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from types import FunctionType, MethodType
@@ -23,11 +24,15 @@ from autopatch.core.edits import Args, Edits, Kwargs
 
 from . import outputs, threads
 
+_MOST_RECORDINGS = 8  # of one graph for different weights, before we stop handing it on
 
+
+@dataclass(eq=False)
 class _Graph:
     """One compiled graph, for all threads. Each thread's recording of it is freed with it."""
 
-    calls_custom_ops: bool | None = None
+    is_pure: bool | None = None  # whether a later thread can replay it. A worker's first call finds out
+    piles_up: bool = False  # whether threads keep recording it anew, as when each brings weights of its own
 
 
 _graphs: WeakValueDictionary[int, _Graph] = WeakValueDictionary()  # by id of the compiled code
@@ -58,7 +63,7 @@ def apply(trees: Any, edits: Edits) -> None:
     def set_result(self: Any, /, result: Any) -> Any:
         try:
             for manager in threads.managers_of_worker() if edits.is_on else ():
-                outputs.move_those_in_use(manager, result)
+                outputs.end_task(manager, result)
         except Exception as error:  # a device error, which whoever waits for the future must get
             return self.set_exception(error)
         return set_result.__wrapped__(self, result)
@@ -72,19 +77,23 @@ def outlast_threads(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) ->
 
 
 def _find_recording(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    """torch asks for this once on each thread, and then calls it with none of our code in between."""
+    """Inductor asks for this once on each thread, and then calls it with none of our code in between."""
     model, first_inputs, *rest = args
-    graph = _graphs.get(id(model)) or _Graph()
+    graph = _graphs.get(id(model)) or _Graph(is_pure=False)
 
     def find(inputs: list[Any]) -> Any:
         own = threads.current()
         if graph not in own.recordings:
             own.recordings[graph] = wrapped(model, inputs, *rest, **kwargs)
-            if own.is_worker and graph.calls_custom_ops is None:
-                graph.calls_custom_ops = _calls_custom_ops(model)
+        if own.is_worker and graph.is_pure is None:
+            # Gradients stay in a training graph's memory, and a custom op may read its thread's state.
+            graph.is_pure = kwargs["is_inference"] and not _calls_custom_ops(model)
+        if not graph.is_pure or graph.piles_up:
+            own.is_reusable = False
         return own.recordings[graph]
 
-    if threads.current() is not threads.here.graphs:  # autograd's threads run the backward passes of many threads
+    # `backend="cudagraphs"` asks once for all threads, and autograd's threads run the backward passes of many.
+    if id(model) not in _graphs or threads.current() is not threads.here.graphs:
         return lambda inputs: find(inputs)(inputs)
     return find(first_inputs)
 
@@ -92,6 +101,8 @@ def _find_recording(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) ->
 def _calls_custom_ops(model: Any) -> bool:
     """Look for `ops.NAMESPACE` in inductor's generated module, which has a function for each partition."""
     module = getattr(model, "__globals__", {})
+    if "inductor_entry" in module:  # under `cpp_wrapper`, the calls are in C++ code that we cannot see
+        return True
     functions = [value for value in (model, *module.values()) if type(value) in (FunctionType, MethodType)]
     codes = [one.__code__ for one in functions if getattr(one, "__globals__", None) is module]
     steps = [step for code in codes if "ops" in code.co_names for step in dis.get_instructions(code)]
@@ -102,9 +113,15 @@ def _calls_custom_ops(model: Any) -> bool:
 def _record(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
     """If an ended thread did the warm-up, run once more. cuBLAS and cuDNN set each thread up, which ends a capture."""
     inputs, function_id = args
-    if threads.here.has_inherited:
-        function = manager.ids_to_funcs[function_id]
-        spare = [value.clone() if at in function.mutated_input_idxs else value for at, value in enumerate(inputs)]
+    function = manager.ids_to_funcs[function_id]
+    graph = _graphs.get(id(function.model))
+    if threads.here.has_inherited and graph and graph.is_pure:
+        earlier = manager.roots if manager.current_node is None else manager.current_node.children
+        graph.piles_up |= len(earlier[function_id]) >= _MOST_RECORDINGS
+        # The code may overwrite any input except the weights.
+        weights = set(function.static_input_idxs) - set(function.mutated_input_idxs)
+        copy = torch._inductor.utils.clone_preserve_strides
+        spare = [copy(one) if torch.is_tensor(one) and at not in weights else one for at, one in enumerate(inputs)]
         with torch._inductor.cudagraph_trees.preserve_rng_state():
             function.model(spare)
     return wrapped(*args)

@@ -4,7 +4,9 @@ An output that is found in use may be in another thread's hands already, so movi
 on, and as long as it goes on outliving its step, that output is moved as soon as it is made, when nobody else has it.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 from weakref import WeakSet
 
@@ -16,6 +18,7 @@ from autopatch.core.edits import Args, Kwargs
 from . import threads
 
 _PATIENCE = 64  # steps for which we go on moving an output at once, after it was last found in use
+_MOST_PARTS = 2000  # of an answer that we search for tensors. It may be huge, or contain itself
 _Output = tuple[Any, int, Any]  # a node of torch's tree, the index of one of its outputs, and that output's storage
 
 
@@ -30,7 +33,7 @@ class _Kept:
 
 def begin_step(manager: Any) -> None:
     if threads.current().is_worker and manager.can_start_new_generation():
-        move_those_in_use(manager, None)
+        _move_those_in_use(manager, vars(manager).pop("_autopatch_answers", ()))
         # The graphs' buffers are the same on every stream, and the last step may have been an ended thread's.
         stream = torch.accelerator.current_stream(manager.device_index)
         if stream != vars(manager).setdefault("_autopatch_stream", stream):
@@ -38,34 +41,43 @@ def begin_step(manager: Any) -> None:
             manager._autopatch_stream = stream
 
 
-def move_those_in_use(manager: Any, answer: Any) -> None:
+def end_task(manager: Any, answer: Any) -> None:
+    """A backward pass may yet need a training output at its address. So such an answer moves only at the next step."""
+    if manager.current_node is not None and manager.mode is not type(manager.mode).INFERENCE:
+        parts = [answer]
+        for part in parts:  # the list grows as we go
+            if isinstance(part, (list, tuple, dict)):
+                parts += islice(part.values() if isinstance(part, dict) else part, _MOST_PARTS - len(parts))
+            elif isinstance(part, torch.Tensor) and torch._C._has_storage(part):
+                vars(manager).setdefault("_autopatch_answers", WeakSet()).add(part.untyped_storage())
+    _move_those_in_use(manager, ())
+
+
+def _move_those_in_use(manager: Any, answers: Container[Any]) -> None:
     last = manager.current_node
     if last is None or not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # compat/ copies where torch cannot move
         return
     is_recorded = hasattr(last, "path_weakrefs")  # or else it is a warm-up
-    if is_recorded:  # take a quick look, since most steps leave nothing behind
-        gradients = len(last.path_weakrefs) - 1 if answer is None and _is_backward(manager, last) else None
-        if not any(
-            last.path_weakrefs[depth][at]() for depth, at in last.live_indices_after_graph if depth != gradients
-        ):
+    if is_recorded and not answers:  # take a quick look, since most steps leave nothing behind
+        levels = len(last.path_weakrefs) - _is_backward(manager, last)
+        if not any(last.path_weakrefs[level][at]() for level, at in last.live_indices_after_graph if level < levels):
             return
-    # Gradients, and what a backward pass is yet to read, belong to the training loop unless they are its answer.
-    leaves = torch.utils._pytree.tree_leaves(answer)
-    answered = {torch._C._storage_id(leaf) for leaf in leaves if torch.is_tensor(leaf) and torch._C._has_storage(leaf)}
-    in_use = []
+    # Gradients, and what a backward pass is yet to read, belong to the training loop unless they are a task's answer.
+    results = []
+    trainings = []
     for node in last._path_from_root:
         if not _is_backward(manager, node) and not manager.running_forwards_with_pending_backwards:
-            in_use += _live(node)
-        elif answered:
-            in_use += [output for output in _live(node) if output[2]._cdata in answered]
+            results += _live(node)
+        elif answers:
+            trainings += [output for output in _live(node) if output[2] in answers]
     if is_recorded:
         # A later graph of the step needs its inputs at their recorded addresses, so those cannot move at once.
         places = [place for node in last._path_from_root for place in node.live_cudagraph_managed_path_refs if place]
-        passed_on = {last.path_weakrefs[depth][index]() for depth, index in places}
-        for node, index, storage in in_use:
+        passed_on = {last.path_weakrefs[level][at]() for level, at in places}
+        for node, index, storage in results:
             if storage._cdata not in passed_on:
                 vars(node).setdefault("_autopatch_kept", _Kept()).indices.add(index)
-    _move(in_use, is_private=False)
+    _move(results + trainings, is_private=False)
 
 
 def move_at_once(node: Any) -> None:

@@ -18,6 +18,8 @@ class ThreadGraphs:
         self.state: dict[str, Any] = {"tree_manager_containers": {}, "tree_manager_locks": defaultdict(threading.Lock)}
         self.recordings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # torch's callables
         self.calls = 0  # each call of a compiled function begins a step, unless the thread marks its steps
+        self.idle_marks = 1  # how many steps in a row it has marked with no graph of its own in between
+        self.is_reusable = True  # whether a later thread may take all this over
 
 
 class _Thread(threading.local):
@@ -64,12 +66,11 @@ def _take() -> ThreadGraphs:
 
 
 def _hand_on(graphs: ThreadGraphs) -> None:
-    """A custom op may read its thread's state, and a replay on a later thread would repeat what it read."""
     _marks.pop(graphs, None)
-    if any(graph.calls_custom_ops for graph in graphs.recordings) or not graphs.state["tree_manager_containers"]:
-        graphs.recordings.clear()
-    else:
+    if graphs.is_reusable and graphs.recordings:
         _spare.append(graphs)
+    else:
+        graphs.recordings.clear()
 
 
 def managers_of_worker() -> list[Any]:
@@ -87,33 +88,29 @@ class _Generation(int):
 
 
 def count_steps(trees: Any, edits: Edits) -> None:
-    """Each graph's call asks for the step, so these two functions call no other in the usual case."""
-
     def get_curr_generation(manager: Any) -> Any:
+        """Each graph's call asks this twice, so in the usual case it calls no other function."""
         if type(tracker.generation) is int:  # we count from the first graph on, so other programs pay nothing
             tracker.generation = _Generation(tracker.generation)
         graphs = here.graphs or current()
-        mark = _marks.get(graphs) or (_main in _marks and _mark_for_workers())
+        graphs.idle_marks = 0
+        mark = _marks.get(graphs, 0)
+        if _main.idle_marks > 1:  # a main thread that marks steps in which it calls no graph means its workers' steps
+            mark = min(mark, _marks.get(_main, 0))  # the later one, since torch counts marks down from zero
         return mark or (tracker.generation if graphs is _strays else graphs.calls)
-
-    def user_invoked_mark_step(manager: Any) -> bool:
-        return (here.graphs or current()) in _marks or (_main in _marks and _mark_for_workers() != 0)
 
     def mark_step_begin(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
         wrapped()
-        _marks[here.graphs or current()] = _marks[_strays] = trees.MarkStepBox.mark_step_counter
+        graphs = here.graphs or current()
+        graphs.idle_marks += 1
+        _marks[graphs] = _marks[_strays] = trees.MarkStepBox.mark_step_counter
 
     tracker = expect(trees, "local", "MarkStepBox.mark_step_counter", "GenerationTracker")
     edits.set(trees.CUDAGraphTreeManager, "get_curr_generation", get_curr_generation)
-    edits.set(trees.CUDAGraphTreeManager, "user_invoked_mark_step", user_invoked_mark_step)
+    edits.set(trees.CUDAGraphTreeManager, "user_invoked_mark_step", lambda manager: get_curr_generation(manager) < 0)
     edits.wrap(trees, "mark_step_begin", mark_step_begin)
     edits.wrap(trees, "reset_cudagraph_trees", _reset)
     edits.on_undo(lambda: setattr(tracker, "generation", int(tracker.generation)))
-
-
-def _mark_for_workers() -> int:
-    """A main thread that has no graphs of its own can only mean its workers' steps."""
-    return 0 if _main.recordings else _marks.get(_main, 0)
 
 
 def _reset(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
