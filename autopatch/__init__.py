@@ -81,6 +81,7 @@ def mark_ready() -> None:
 
     if switch.is_enabled():
         events.mark_ready()
+        events.on_event()
 
 
 @contextmanager

@@ -88,7 +88,7 @@ def page(changes):
         "<!-- Made by docs/make_patches.py. -->\n",
         "`AUTOPATCH_DISABLE=name` leaves a patch out. `autopatch doctor` shows each one's state.",
         "A patch's code is the file or folder of that name under `autopatch/patches/`.",
-        "The names are those of the newest release that needs the patch.\n",
+        "The last column has the names as they are in the newest torch or Triton that needs the patch.\n",
         "| Patch | Purpose | Needed | What it changes |\n| --- | --- | --- | --- |",
         *(f"| `{p.name}` | {p.purpose} | {needed(p)} | {changes.get(p.name, 'Nothing')} |" for p in PATCHES),
         "\nA name in italics is groundwork that patches share. It stays only as long as one of them is on.\n",

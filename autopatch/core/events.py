@@ -77,7 +77,6 @@ def mark_ready() -> None:
         at_ready.update((("specializations", name), counts.copy()) for name, counts in specializations.items())
         for name, known in variants.items():
             at_ready["guards", name] = Counter({kind: count for kind, (_, count) in known.guards.items()})
-    on_event()
 
 
 def begin(scope: Scope, kind: str, name: str, cause: str, label: str = "") -> None:

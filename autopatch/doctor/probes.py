@@ -128,7 +128,7 @@ def limit_from_environment() -> bool:
     return bool(start(lambda: config.accumulated_recompile_limit).result() == ENV_LIMIT)
 
 
-@probe("Threads that miss together compile once", "compile-once")
+@probe("Threads that need the same compile share it", "compile-once")
 def compile_once() -> bool:
     import torch
 

@@ -86,6 +86,9 @@ def _probes(probes: list[dict[str, str]], paint: Callable[..., str]) -> Iterator
     yield f"{'Probes:':<54}{'off':<8}on"
     for probe in probes:
         yield f"  {probe['title']:<52}{paint(probe['off'], 8)}{paint(probe['on'])}"
+    yield "  A probe that fails with autopatch off shows a fault that autopatch fixes."
+    if any(probe["on"] == "skip" for probe in probes):
+        yield "  A skipped probe needs a GPU or Triton."
 
 
 def _wrap(text: str, first: str = "  ", rest: str = "  ") -> list[str]:

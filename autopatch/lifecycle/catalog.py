@@ -141,7 +141,7 @@ PATCHES = (
         on(*FRAMES) + on(COMPILE_FX, do="apply_to_inductor"),
     ),
     Patch("keep-global-state", "dynamo", "a compile keeps others' dtype changes", on(*FRAMES), tested_only=True),
-    Patch("compile-once", "dynamo", "threads that miss together compile once", on(*FRAMES), tested_only=True),
+    Patch("compile-once", "dynamo", "threads share a compile that all need", on(*FRAMES), tested_only=True),
     Patch(
         "safe-reset",
         "compat",
@@ -292,7 +292,7 @@ PATCHES = (
         tested_only=True,
     ),
     Patch("parallel-compile", "triton", "a cold kernel's configs compile in parallel", on("triton"), tested_only=True),
-    Patch("quick-timing", "triton", "a grid is timed in a tenth of the time", on("triton"), tested_only=True),
+    Patch("quick-timing", "triton", "a kernel's configs are timed briefly", on("triton"), tested_only=True),
     Patch("jit-report", "triton", "each compile of a Triton kernel is reported", on("triton")),
     Patch(
         "triton-allocator",

@@ -62,7 +62,10 @@ def _for_function(row: dict[str, Any]) -> Iterator[str]:
             "so enter them in the function that serves a request, and warm up through that function."
         )
     if any(map(_SIZE_ONE.search, sizes)):
-        yield "torch compiles separately for a size of 1. Warm up with 1 and with a larger size."
+        yield (
+            "torch compiles separately for a size of 1. "
+            "Warm up with 1 and with a larger size, and then call autopatch.mark_ready()."
+        )
     if any(not _SIZE_ONE.search(guard) for guard in sizes):
         yield "A size varies. Compile with dynamic=True, or warm up with each size."
 

@@ -148,7 +148,8 @@ def _variables(job: _Job, hits: list[dict[str, Any]], recompiles: list[dict[str,
     layers = {row["function"] for row in recompiles if advice.is_shared_by_layers(row)}
     variables = {}
     for hit in sorted(hits, key=lambda hit: hit["suggested"]):  # so the highest stays
-        if hit["function"] not in layers:
+        earlier = [int(value) for value in job.variables[variable_for(hit["limit"])] if value.isdecimal()]
+        if hit["function"] not in layers and hit["suggested"] > min(earlier, default=0):
             variables[variable_for(hit["limit"])] = str(hit["suggested"])
     if job.tunes_unwarmed:
         given = job.variables["AUTOPATCH_RECORD"]

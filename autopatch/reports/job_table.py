@@ -62,7 +62,7 @@ def _limit_hits(job: dict[str, Any]) -> Iterator[str]:
         yield f"    {hit['limit']} = {hit['value']}, {hit['source']}; it needed {hit['needed_at_least']} or more"
         yield f"    Last failed guard: {' '.join(hit['last_failed_guard'].split())}"
         if hit["set_in_code"]:
-            yield f"    Code sets this limit and outranks the variable: make it {hit['suggested']}, or drop it"
+            yield f"    Your code sets this limit, and so outranks the variable. Raise it there to {hit['suggested']}"
 
 
 def _stalls(job: dict[str, Any]) -> Iterator[str]:
@@ -112,7 +112,7 @@ def _times(job: dict[str, Any]) -> Iterator[str]:
         (f"{row['compile_seconds']:.1f}", row["compiles"], _of_limit(row), row["graph_breaks"], name_of(row))
         for row in job["functions"]
     ]
-    yield from _table("Functions", ("seconds", "compiles", "of its limit", "graph breaks", "function"), functions)
+    yield from _table("Functions", ("seconds", "compiles", "limit used", "graph breaks", "function"), functions)
     breaks = [(one["where"], one["reason"][:100]) for row in job["functions"] for one in row["breaks"]]
     yield from _table("Graph breaks", ("where", "reason"), breaks)
     kernels = [(f"{row['tuning_seconds']:.1f}", row["tuned"], row["kernel"]) for row in job["kernels"] if row["tuned"]]

@@ -103,6 +103,10 @@ class Report(TypedDict):
     late_variables: dict[str, str]
 
 
+def stalls() -> int:
+    return events.totals["repeats" if events.ready_at is None else "after_ready"]
+
+
 def build(patches: Sequence[tuple[str, str, str]]) -> Report:
     functions, kernels, jit_kernels, winners, kept, not_compiled = _copy_tables()
     running = [entry.copy() for scope in events.running.copy() if (entry := scope.values.get(events.RUNNING))]
@@ -113,7 +117,7 @@ def build(patches: Sequence[tuple[str, str, str]]) -> Report:
         parent_pid=getattr(multiprocessing.parent_process(), "pid", None) or os.getppid(),
         rank=ranks.rank(),
         ready_at=events.ready_at,
-        stalls=events.totals["repeats" if events.ready_at is None else "after_ready"],
+        stalls=stalls(),
         compile_seconds=round(float(events.totals["compile_seconds"]), 6),
         patches=[PatchReport(name=name, state=state, reason=reason) for name, state, reason in patches],
         settings=[] if versions.is_too_old("torch") else _settings(),

@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import sys
 import time
+from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -18,8 +19,15 @@ from . import files, process
 
 _OWNER = "_AUTOPATCH_REPORT_PID"  # the first process to report; all that inherit this are its children
 INTERVAL = 1.0  # seconds between two writes
+_LONGEST_WAIT = 2.0  # seconds, for a write that decides a gate
 
 _writing = Lock()
+
+
+def _verdicts() -> list[bool]:
+    """What the gates of `autopatch report` go by. Each of these changes about once in a process."""
+    has_failed = any(outcome != "skipped" for _, outcome in events.not_compiled.copy())
+    return [events.ready_at is not None, process.stalls() > 0, bool(events.limit_hits), has_failed]
 
 
 class _Writer:
@@ -32,12 +40,23 @@ class _Writer:
         self.file: files.ReportFile | None = None
         self.following = Lock()  # held by the thread that keeps the file current
         self.has_thread = False
+        self.verdicts = _verdicts()
 
     def notice(self) -> None:
         self.is_stale = True
-        if not self.has_ended and not self.has_thread:
-            with suppress(RuntimeError):  # no new threads, so the write at exit is the next
+        with suppress(RuntimeError):  # no new threads, so the write at exit is the next
+            if not events.lock._is_owned() and self.verdicts != (verdicts := _verdicts()):
+                self.verdicts = verdicts
+                self._write_now()
+            elif not self.has_ended and not self.has_thread:
                 start_native_thread(self._follow)
+
+    def _write_now(self) -> None:
+        """A CI job may stop the server as soon as a request has returned, and the gate must still see its stall."""
+        written: SimpleQueue[None] = SimpleQueue()
+        start_native_thread(lambda: written.put(self.write(is_last=False)))
+        with suppress(Empty):  # the disk is slow, and the write goes on without us
+            written.get(timeout=_LONGEST_WAIT)
 
     def _follow(self) -> None:
         """Only this thread sets `has_thread`, so Ctrl-C in `notice` cannot leave it set."""

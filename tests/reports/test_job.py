@@ -88,6 +88,13 @@ def test_an_early_report_opens_without_torch(tmp_path, encoding):
 
 
 @pytest.mark.harmless
+def test_no_lower_limit_is_suggested_than_the_variable_has(tmp_path):
+    hit = EARLY["limit_hits"][0] | {"source": "assigned for every thread at a.py:2 on thread MainThread"}
+    report = EARLY | {"limit_hits": [hit], "variables": {"AUTOPATCH_RECOMPILE_LIMIT": "512"}}
+    assert "AUTOPATCH_RECOMPILE_LIMIT=" not in command(*saved(tmp_path, [report])).stdout
+
+
+@pytest.mark.harmless
 def test_a_limit_from_code_and_a_pin_that_one_rank_used(tmp_path):
     hit = EARLY["limit_hits"][0] | {"source": "assigned for every thread at a.py:2 on thread MainThread"}
     table = command(

@@ -1,5 +1,6 @@
 """AUTOPATCH_REPORT=FILE while a job runs, and after it was killed."""
 
+import contextlib
 import errno
 import json
 import os
@@ -13,6 +14,8 @@ import torch
 from support import Pause, Task, fork, messages, our_calls, python, restart, wait_until
 from torch_support import Backend, new_function, tuned
 
+import autopatch
+from autopatch import cli
 from autopatch.reports import writer
 
 
@@ -64,9 +67,10 @@ def test_it_is_replaced_once_an_interval_with_no_handler_or_visible_thread(path,
     restart(AUTOPATCH_REPORT=path)
     (kernel := tuned()).run(None, 0)
     wait_until(lambda: resting)
+    kernel.run(None, 1)  # the first stall is written at once
     first = path.read_text()
     with path.open() as reader:
-        for key in range(1, 50):
+        for key in range(2, 50):
             kernel.run(None, key)
         assert resting == [1.0]
         assert path.read_text() == first
@@ -184,3 +188,21 @@ def test_a_process_that_did_nothing_displaces_nothing(path):
     fork(new_job, path, 2)()
     python("import torch", AUTOPATCH_REPORT=path)
     assert {file.name: tunings(file) for file in path.parent.iterdir()} == {"report.json": 2}
+
+
+@pytest.mark.parametrize("gate", ["stall", "limit", "failure"])
+def test_a_gate_fails_though_the_process_is_killed_as_soon_as_the_call_returns(gate, path):
+    def work():
+        restart(AUTOPATCH_REPORT=path, AUTOPATCH_RECOMPILE_LIMIT=1 if gate == "limit" else 8)
+        writer.INTERVAL = 60
+        function = torch.compile(new_function(), backend="eager", dynamic=False)
+        function(torch.ones(2))
+        wait_until(path.exists)
+        autopatch.mark_ready()
+        torch.compiler.set_stance("fail_on_recompile" if gate == "failure" else "default")
+        with contextlib.suppress(RuntimeError):
+            function(torch.ones(3))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    os.waitpid(fork(work).pid, 0)
+    assert cli.main(["report", "--fail-on", gate, str(path)]) == cli.GATE_FAILED
