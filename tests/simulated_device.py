@@ -139,7 +139,7 @@ def install():
         torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata = tensor_on
         for name in ("getCheckpointState", "setCheckpointPoolState", "cudaCachingAllocator_raw_delete"):
             setattr(torch._C, f"_cuda_{name}", nothing)
-        torch._C._free_And_Remove_DeleterFn = nothing
+        torch._C._free_And_Remove_DeleterFn = torch._C._has_Standard_Deleter = nothing
     for name, stand_in in _ONLY_IN_CUDA_BUILDS.items():
         vars(torch._C).setdefault(name, stand_in)
 

@@ -112,7 +112,8 @@ def read(path: str) -> dict[str, Any]:
             report: dict[str, Any] = json.loads(file.read(_LARGEST_FILE))
         _check(report, _SHAPE, "it")
     except FileNotFoundError as error:
-        raise AutopatchError(f"{path}: {error.strerror}. Was autopatch on, and AUTOPATCH_REPORT set?") from None
+        hint = "Was autopatch on, and AUTOPATCH_REPORT set?"
+        raise AutopatchError(f"{path} cannot be read: {error.strerror}. {hint}") from None
     except OSError as error:
         raise AutopatchError(f"{path} cannot be read: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:

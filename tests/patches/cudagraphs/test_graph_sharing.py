@@ -195,14 +195,17 @@ def test_marks_end_a_workers_steps_after_a_warm_up_on_the_main_thread(marker, wa
 
 @can_move
 @pytest.mark.on_stock(OVERWRITTEN)
-@pytest.mark.parametrize("answer", ["a gradient", "an output that awaits its backward pass"])
+@pytest.mark.parametrize("answer", ["a gradient", "a gradient, after an optimizer", "an output with no backward pass"])
 def test_a_training_tasks_answer_is_never_overwritten(answer):
     def step(value):
         torch.compiler.cudagraph_mark_step_begin()
         output = forward(value)
-        return {"tensors": [backward(output) if answer == "a gradient" else output]}
+        result = backward(output) if "gradient" in answer else output
+        if "optimizer" in answer:
+            optimizer(0)
+        return {"tensors": [result]}
 
-    forward, backward = graphed(kind="forward"), part_of_a_step(torch.clone, "backward")
+    forward, backward, optimizer = graphed(kind="forward"), part_of_a_step(torch.clone, "backward"), graphed()
     answers = list(ThreadPoolExecutor(1).map(step, range(10)))
     assert values(one["tensors"][0] for one in answers) == list(range(1, 11))
 
@@ -283,18 +286,23 @@ def test_a_thread_runs_the_code_outside_a_capture_before_it_records_anothers_war
 @pytest.mark.harmless
 def test_that_extra_run_spoils_no_input():
     def compiled_code(inputs):
-        x, cache = inputs
-        inputs.clear()
-        assert cache.stride() == (8, 1)
+        x = inputs.pop()
+        assert x.stride() == (8, 1)
         if device.is_capturing():
             return device.record(lambda x: x + 1, x)
-        cache.add_(1)
-        return [x.add_(1)]  # as inductor reuses the buffer that an earlier partition has made
+        return [x.add_(1).clone()]  # as inductor reuses the buffer that an earlier partition has made
 
-    cache = torch.zeros(4, 8)[:, :4]
-    graph = device.cudagraphify(compiled_code, "inference", static=[1], mutated=[1])
-    assert values([on_new_thread(lambda: graph(0, cache).clone()) for _ in range(2)]) == [1, 1]
-    assert cache.unique().tolist() == [2 - counts["record"]]  # the simulated replay leaves the cache alone
+    graph = device.cudagraphify(compiled_code, "inference")
+    assert [on_new_thread(lambda: graph(torch.zeros(4, 8)[:, :4]).mean()) for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.harmless
+def test_a_graph_that_updates_a_cache_is_not_run_an_extra_time():
+    def compiled_code(inputs):
+        return [inputs.pop().add_(1).clone()]
+
+    cache, graph = torch.zeros(2), device.cudagraphify(compiled_code, "inference", static=[0], mutated=[0])
+    assert [on_new_thread(lambda: graph(cache).mean()) for _ in range(3)] == [1, 2, 3]
 
 
 @pytest.mark.harmless
@@ -329,9 +337,64 @@ def test_recordings_do_not_pile_up_when_each_thread_brings_its_own_weights():
         return [(torch.compiler.cudagraph_mark_step_begin(), graph(weights)[0].item())[1] for _ in range(3)]
 
     graph = device.cudagraphify(compiled_code, "inference", static=[0])
-    models = [torch.full((2,), float(value)) for value in range(20)]
-    assert [on_new_thread(job, weights) for weights in models] == [[-value] * 3 for value in range(20)]
+    models = [torch.full((2,), float(value)) for value in range(40)]
+    assert [on_new_thread(job, weights) for weights in models] == [[-value] * 3 for value in range(40)]
     assert live_graphs() == 0
+
+
+@pytest.mark.harmless
+def test_recordings_do_not_pile_up_when_requests_bring_new_sizes():
+    def compiled_code(inputs):
+        x, _ = inputs
+        inputs.clear()
+        return device.record(torch.neg, x) if device.is_capturing() else [-x]
+
+    graph = device.cudagraphify(compiled_code, "inference")
+    for size in [*range(40)] * 2:
+        assert on_new_thread(lambda size=size: graph(1, size)[0].item()) == -1
+    assert live_graphs() == 0
+
+
+@pytest.mark.harmless
+def test_a_reset_frees_the_graphs_of_ended_threads():
+    model = graphed()  # inductor's generated module can outlast a reset, and with it the graph
+    for _ in range(3):
+        on_new_thread(lambda: model(0).sum())
+    torch.compiler.reset(), trees.reset_cudagraph_trees()
+    assert live_graphs() == 0
+
+
+@pytest.mark.harmless
+def test_a_model_that_is_trained_only_in_some_steps_is_neither_recorded_again_nor_synchronized():
+    def compiled_backward(inputs):
+        saved = inputs.pop()
+        return device.record(torch.neg, saved) if device.is_capturing() else [-saved]
+
+    def train():
+        costs = []
+        for step in range(40):
+            fake = generator(step)
+            critics_backward(critic(step))
+            if step % 5 == 4:
+                generators_backward(fake)
+            costs.append(counts["record"] + counts["synchronize"])
+        return costs
+
+    generator, critic = graphed(kind="forward"), graphed(kind="forward")
+    generators_backward, critics_backward = (device.cudagraphify(compiled_backward, "backward", [0]) for _ in range(2))
+    costs = on_thread(train)
+    assert costs[19] == costs[-1]
+
+
+@pytest.mark.on_stock(OVERWRITTEN)
+def test_a_warm_up_with_gradients_enabled_does_not_stop_later_answers_from_moving():
+    def serve(value):
+        torch.compiler.cudagraph_mark_step_begin()
+        return model(value)
+
+    model, forward, pool = graphed(), graphed(kind="forward"), ThreadPoolExecutor(1)
+    pool.submit(lambda: forward(0).sum()).result()
+    assert values(list(pool.map(serve, range(8)))) == list(range(1, 9))
 
 
 def test_a_thread_waits_for_the_stream_that_last_used_its_graphs():

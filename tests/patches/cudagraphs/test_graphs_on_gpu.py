@@ -242,19 +242,18 @@ def test_each_ended_threads_gradient_stays_right():
 
 @pytest.mark.on_stock("overwritten by a subsequent run")
 @pytest.mark.skipif(TORCH < (2, 13), reason="older releases cannot move an output, and copy only in inference")
-@pytest.mark.parametrize("last_op", [torch.sum, torch.sigmoid], ids=["not saved", "saved for backward"])
-def test_a_worker_that_trains_keeps_each_steps_output_and_records_nothing_more(last_op):
+def test_a_worker_that_trains_keeps_each_steps_loss_and_records_nothing_more():
     def loop():
         outputs = []
         for step in range(80):
             x = full(step / 100).requires_grad_()
-            (output := function(x)).sum().backward()
-            torch.testing.assert_close(x.grad, torch.func.grad(lambda x: plain(x).sum())(x.detach()))
+            (output := function(x)).backward()
+            torch.testing.assert_close(x.grad, x.detach().cos())
             outputs.append(output.detach())
         return outputs
 
     def plain(x):
-        return last_op(x.sin())
+        return x.sin().sum()
 
     function, recordings = graphed(plain), count_recordings()
     outputs = result_once_gone(Task(loop), LONGEST_PROCESS)

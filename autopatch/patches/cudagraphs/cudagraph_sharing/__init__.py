@@ -24,7 +24,7 @@ from autopatch.core.edits import Args, Edits, Kwargs
 
 from . import outputs, threads
 
-_MOST_RECORDINGS = 8  # of one graph for different weights, before we stop handing it on
+_MOST_RECORDINGS = 32  # of one graph for different weights or sizes, before we stop handing it on
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class _Graph:
     """One compiled graph, for all threads. Each thread's recording of it is freed with it."""
 
     is_pure: bool | None = None  # whether a later thread can replay it. A worker's first call finds out
-    piles_up: bool = False  # whether threads keep recording it anew, as when each brings weights of its own
+    piles_up: bool = False  # whether threads keep recording it anew, as when each brings new weights or sizes
 
 
 _graphs: WeakValueDictionary[int, _Graph] = WeakValueDictionary()  # by id of the compiled code
@@ -78,16 +78,18 @@ def outlast_threads(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) ->
 
 def _find_recording(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
     """Inductor asks for this once on each thread, and then calls it with none of our code in between."""
-    model, first_inputs, *rest = args
+    model, first_inputs, static_input_idxs = args
     graph = _graphs.get(id(model)) or _Graph(is_pure=False)
 
     def find(inputs: list[Any]) -> Any:
         own = threads.current()
         if graph not in own.recordings:
-            own.recordings[graph] = wrapped(model, inputs, *rest, **kwargs)
+            own.recordings[graph] = wrapped(model, inputs, static_input_idxs, **kwargs)
         if own.is_worker and graph.is_pure is None:
-            # Gradients stay in a training graph's memory, and a custom op may read its thread's state.
-            graph.is_pure = kwargs["is_inference"] and not _calls_custom_ops(model)
+            # Gradients stay in a training graph's memory, a KV cache is too large for `_record` to copy,
+            # and a custom op may read its thread's state.
+            updates_state = set(kwargs["mutated_input_idxs"]) & set(static_input_idxs)
+            graph.is_pure = kwargs["is_inference"] and not updates_state and not _calls_custom_ops(model)
         if not graph.is_pure or graph.piles_up:
             own.is_reusable = False
         return own.recordings[graph]
@@ -117,9 +119,9 @@ def _record(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
     graph = _graphs.get(id(function.model))
     if threads.here.has_inherited and graph and graph.is_pure:
         earlier = manager.roots if manager.current_node is None else manager.current_node.children
-        graph.piles_up |= len(earlier[function_id]) >= _MOST_RECORDINGS
-        # The code may overwrite any input except the weights.
-        weights = set(function.static_input_idxs) - set(function.mutated_input_idxs)
+        sizes = [other for other in manager.ids_to_funcs.values() if other.model is function.model]
+        graph.piles_up |= len(earlier[function_id]) + len(sizes) > _MOST_RECORDINGS
+        weights = set(function.static_input_idxs)  # the code may overwrite any other input
         copy = torch._inductor.utils.clone_preserve_strides
         spare = [copy(one) if torch.is_tensor(one) and at not in weights else one for at, one in enumerate(inputs)]
         with torch._inductor.cudagraph_trees.preserve_rng_state():

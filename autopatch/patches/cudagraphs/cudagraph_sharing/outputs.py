@@ -4,6 +4,7 @@ An output that is found in use may be in another thread's hands already, so movi
 on, and as long as it goes on outliving its step, that output is moved as soon as it is made, when nobody else has it.
 """
 
+from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
@@ -43,7 +44,7 @@ def begin_step(manager: Any) -> None:
 
 def end_task(manager: Any, answer: Any) -> None:
     """A backward pass may yet need a training output at its address. So such an answer moves only at the next step."""
-    if manager.current_node is not None and manager.mode is not type(manager.mode).INFERENCE:
+    if manager.current_node is not None and type(manager.mode).FORWARD in manager.id_to_mode.values():
         parts = [answer]
         for part in parts:  # the list grows as we go
             if isinstance(part, (list, tuple, dict)):
@@ -59,25 +60,26 @@ def _move_those_in_use(manager: Any, answers: Container[Any]) -> None:
         return
     is_recorded = hasattr(last, "path_weakrefs")  # or else it is a warm-up
     if is_recorded and not answers:  # take a quick look, since most steps leave nothing behind
-        levels = len(last.path_weakrefs) - _is_backward(manager, last)
+        levels = len(last.path_weakrefs) - (_mode(manager, last) == "BACKWARD")
         if not any(last.path_weakrefs[level][at]() for level, at in last.live_indices_after_graph if level < levels):
             return
-    # Gradients, and what a backward pass is yet to read, belong to the training loop unless they are a task's answer.
-    results = []
-    trainings = []
-    for node in last._path_from_root:
-        if not _is_backward(manager, node) and not manager.running_forwards_with_pending_backwards:
-            results += _live(node)
-        elif answers:
-            trainings += [output for output in _live(node) if output[2] in answers]
-    if is_recorded:
-        # A later graph of the step needs its inputs at their recorded addresses, so those cannot move at once.
-        places = [place for node in last._path_from_root for place in node.live_cudagraph_managed_path_refs if place]
-        passed_on = {last.path_weakrefs[level][at]() for level, at in places}
-        for node, index, storage in results:
-            if storage._cdata not in passed_on:
+    modes = {node: _mode(manager, node) for node in last._path_from_root}
+    count = Counter(modes.values())
+    # A later graph of the step needs its inputs at their recorded addresses, so those cannot move at once.
+    places = [place for node in modes if is_recorded for place in node.live_cudagraph_managed_path_refs if place]
+    passed_on = {last.path_weakrefs[level][at]() for level, at in places}
+    moving = []
+    for node, mode in modes.items():
+        # Gradients, and what a backward pass may yet read, belong to the training loop.
+        is_result = mode != "BACKWARD" and count["FORWARD"] == count["BACKWARD"]
+        for _, index, storage in _live(node) if is_result or answers else ():
+            moves_at_once = is_result and storage._cdata not in passed_on
+            if moves_at_once and is_recorded:
                 vars(node).setdefault("_autopatch_kept", _Kept()).indices.add(index)
-    _move(results + trainings, is_private=False)
+            # A training loop must not synchronize at each step, unless a task has handed the output on.
+            if moves_at_once or storage in answers or (is_result and not count["FORWARD"]):
+                moving.append((node, index, storage))
+    _move(moving, is_private=False)
 
 
 def move_at_once(node: Any) -> None:
@@ -90,8 +92,8 @@ def move_at_once(node: Any) -> None:
         del node._autopatch_kept
 
 
-def _is_backward(manager: Any, node: Any) -> bool:
-    return manager.id_to_mode[node.wrapped_function.id] is type(manager.mode).BACKWARD
+def _mode(manager: Any, node: Any) -> Any:
+    return manager.id_to_mode[node.wrapped_function.id].name
 
 
 def _live(node: Any) -> list[_Output]:

@@ -114,7 +114,8 @@ def count_steps(trees: Any, edits: Edits) -> None:
 
 
 def _reset(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
-    wrapped()  # it shuts down only this thread's tree managers. The others go with the compiled code
+    wrapped()  # it shuts down only this thread's tree managers
     _marks.clear()
-    if here.graphs is not None:
-        here.graphs.recordings.clear()
+    for graphs in filter(None, (here.graphs, *_spare)):
+        graphs.recordings.clear()
+    _spare.clear()
