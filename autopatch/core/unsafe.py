@@ -28,8 +28,8 @@ def pay_for_stash(state: object) -> None:
 def stash(name: str, state: object) -> None:
     """Put an object in torch's thread-locals, where autograd's threads find it. Avoid it on a thread that may end.
 
-    C++ drops it after the thread's end, and makes a thread state for that without the GIL. On Python 3.10,
-    a child that is forked at that moment inherits the interpreter's lock for thread states, and hangs in `os.fork`.
+    C++ drops it after the thread's end, and makes a thread state for that without the GIL. That aborts a process that
+    is exiting. On Python 3.10, a child that is forked at that moment hangs in `os.fork`.
     """
     pay_for_stash(state)
     sys.modules["torch"]._C._stash_obj_in_tls(name, state)

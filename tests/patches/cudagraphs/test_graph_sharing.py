@@ -421,6 +421,19 @@ def test_kept_graphs_do_not_outnumber_the_threads_that_were_active_together():
     assert live_graphs() == 3
 
 
+@pytest.mark.parametrize("kind", ["inference", pytest.param("forward", marks=can_move)])
+def test_an_ending_thread_leaves_nothing_for_cpp_to_free(kind):
+    """C++ would take the GIL for that after the thread's end, which aborts a process that is exiting."""
+
+    model, stashed, native = graphed(kind=kind), set(), torch._C
+    stash, remove = native._stash_obj_in_tls, getattr(native, "_remove_obj_from_tls", None)
+    native._stash_obj_in_tls = lambda name, value: (stashed.add((threading.get_ident(), name)), stash(name, value))
+    if remove:
+        native._remove_obj_from_tls = lambda name: (stashed.discard((threading.get_ident(), name)), remove(name))
+    on_new_thread(model, 0)
+    assert stashed == set()
+
+
 @pytest.mark.harmless
 def test_graphs_are_freed_with_their_model():
     model, pool = graphed(), ThreadPoolExecutor(1)
@@ -443,6 +456,15 @@ def test_an_output_outlasts_a_reset_and_then_frees_the_pool(who):
     del output
     gc.collect()
     assert pool() is None
+
+
+@pytest.mark.on_stock("cached_tensorimpls_enabled")
+def test_a_worker_goes_on_serving_after_the_main_thread_has_reset_its_graphs():
+    old, new, pool = graphed(), graphed(), ThreadPoolExecutor(1)  # inductor's generated module keeps `old` alive too
+    pool.submit(old, 0).result()
+    old(0)
+    trees.reset_cudagraph_trees()
+    assert [pool.submit(lambda: new(1)[0].item()).result() for _ in range(4)] == [2] * 4
 
 
 @pytest.mark.harmless

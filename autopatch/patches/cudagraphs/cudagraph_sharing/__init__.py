@@ -45,6 +45,8 @@ def apply(trees: Any, edits: Edits) -> None:
     edits.wrap(trees, "CUDAGraphTreeManager.record_function", _record, "new_inputs", "function_id")
     edits.wrap(trees, "CUDAGraphTreeManager.shutdown", outputs.keep_memory)
     edits.wrap(trees, "TreeManagerContainer._finalize_tree_manager", outputs.keep_memory)
+    # One thread's reset would turn this off for all, and the other threads' graphs would then fail an assertion.
+    edits.wrap(torch._C, "_set_cached_tensors_enabled", lambda wrapped, _, args, kwargs: args[0] and wrapped(True))
 
     @edits.replacing(trees.CUDAGraphTreeManager, "run", "new_inputs", "function_id")
     def run(self: Any, new_inputs: list[Any], function_id: Any) -> Any:
@@ -85,6 +87,8 @@ def _find_recording(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) ->
         own = threads.current()
         if graph not in own.recordings:
             own.recordings[graph] = wrapped(model, inputs, static_input_idxs, **kwargs)
+            if own is threads.here.graphs and not kwargs["is_inference"]:
+                threads.lend_to_backward_passes(own)
         if own.is_worker and graph.is_pure is None:
             # Gradients stay in a training graph's memory, a KV cache is too large for `_record` to copy,
             # and a custom op may read its thread's state.

@@ -56,16 +56,21 @@ def _take() -> ThreadGraphs:
         except IndexError:
             graphs = ThreadGraphs(is_worker=True)
         vars(here)["end"] = end = threading.Event()  # any object will do that is freed when the thread ends
-        weakref.finalize(end, _hand_on, graphs)
+        weakref.finalize(end, _hand_on, graphs).atexit = False
     torchs.update(graphs.state)
-    for name, value in {**graphs.state, "autopatch_graphs": graphs}.items():
-        unsafe.stash(name, value)  # for autograd's threads
     graphs.calls += 1
     here.graphs = graphs
     return graphs
 
 
+def lend_to_backward_passes(graphs: ThreadGraphs) -> None:
+    for name, value in {**graphs.state, "autopatch_graphs": graphs}.items():
+        unsafe.stash(name, value)
+
+
 def _hand_on(graphs: ThreadGraphs) -> None:
+    for name in (*graphs.state, "autopatch_graphs"):
+        unsafe.unstash(name)
     _marks.pop(graphs, None)
     if graphs.is_reusable and graphs.recordings:
         _spare.append(graphs)
