@@ -46,7 +46,8 @@ def apply(trees: Any, edits: Edits) -> None:
     edits.wrap(trees, "CUDAGraphTreeManager.shutdown", outputs.keep_memory)
     edits.wrap(trees, "TreeManagerContainer._finalize_tree_manager", outputs.keep_memory)
     # One thread's reset would turn this off for all, and the other threads' graphs would then fail an assertion.
-    edits.wrap(torch._C, "_set_cached_tensors_enabled", lambda wrapped, _, args, kwargs: args[0] and wrapped(True))
+    owner = trees if hasattr(trees, "_set_cached_tensors_enabled") else torch._C  # the latter from torch 2.16
+    edits.wrap(owner, "_set_cached_tensors_enabled", lambda wrapped, _, args, kwargs: args[0] and wrapped(True))
 
     @edits.replacing(trees.CUDAGraphTreeManager, "run", "new_inputs", "function_id")
     def run(self: Any, new_inputs: list[Any], function_id: Any) -> Any:
