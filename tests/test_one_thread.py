@@ -88,7 +88,7 @@ def test_no_file_of_ours_shows_in_a_compiles_recorded_stack():
     if not stack:
         pytest.skip("this release records no stack")
     assert [line for line in stack if OUR_FOLDER in line] == []
-    assert any("test_no_file_of_ours" in line for line in stack)
+    assert any("call_in_fork" in line for line in stack)  # stock leaves out the innermost two callers
 
 
 def test_no_file_of_ours_shows_in_a_nodes_stack_trace():
