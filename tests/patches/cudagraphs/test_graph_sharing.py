@@ -193,6 +193,27 @@ def test_marks_end_a_workers_steps_after_a_warm_up_on_the_main_thread(marker, wa
     assert counts["record"] == 1
 
 
+@pytest.mark.harmless
+@pytest.mark.parametrize("marker", ["a dispatcher", "a main thread that calls graphs"])
+def test_a_worker_that_runs_no_backward_pass_comes_to_follow_other_threads_marks(marker):
+    def step(value):
+        kept[:] = [model(value)]
+        return kept[0][0].item()
+
+    model, other, kept, recordings = graphed(kind="forward"), graphed(), [], []
+    worker, dispatcher = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    worker.submit(lambda: [model(0).sum() for _ in range(3)]).result()
+    for value in range(40):
+        if marker == "a dispatcher":
+            dispatcher.submit(torch.compiler.cudagraph_mark_step_begin).result()
+        else:
+            torch.compiler.cudagraph_mark_step_begin()
+            other(0)
+        assert worker.submit(step, value).result() == value + 1
+        recordings.append(counts["record"])
+    assert recordings[19] == recordings[-1]
+
+
 @can_move
 @pytest.mark.on_stock(OVERWRITTEN)
 @pytest.mark.parametrize("answer", ["a gradient", "a gradient, after an optimizer", "an output with no backward pass"])

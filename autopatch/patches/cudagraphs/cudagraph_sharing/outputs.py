@@ -33,6 +33,8 @@ class _Kept:
 
 
 def begin_step(manager: Any) -> None:
+    if manager.running_forwards_with_pending_backwards:
+        threads.note_ignored_mark(manager)
     if threads.current().is_worker and manager.can_start_new_generation():
         _move_those_in_use(manager, vars(manager).pop("_autopatch_answers", ()))
         # The graphs' buffers are the same on every stream, and the last step may have been an ended thread's.

@@ -10,6 +10,8 @@ import torch
 from autopatch.core import unsafe
 from autopatch.core.edits import Args, Edits, Kwargs, expect
 
+_MOST_IGNORED = 8
+
 
 class ThreadGraphs:
     def __init__(self, *, is_worker: bool) -> None:
@@ -20,6 +22,7 @@ class ThreadGraphs:
         self.calls = 0  # each call of a compiled function begins a step, unless the thread marks its steps
         self.idle_marks = 1  # how many steps in a row it has marked with no graph of its own in between
         self.is_reusable = True  # whether a later thread may take all this over
+        self.ignored_marks: set[int] = set()  # other threads' marks, while it has never run a backward pass
 
 
 class _Thread(threading.local):
@@ -78,6 +81,13 @@ def _hand_on(graphs: ThreadGraphs) -> None:
         graphs.recordings.clear()
 
 
+def note_ignored_mark(manager: Any) -> None:
+    """With gradients on and no backward pass, only a mark ends a step. Without one, each call records a new graph."""
+    ignored = current().ignored_marks
+    if len(ignored) < _MOST_IGNORED and type(manager.mode).BACKWARD not in manager.id_to_mode.values():
+        ignored.add(_marks.get(_strays, 0))
+
+
 def managers_of_worker() -> list[Any]:
     containers = here.graphs.state["tree_manager_containers"] if here.graphs and here.graphs.is_worker else {}
     return [container.tree_manager for container in containers.values() if container.tree_manager]
@@ -102,6 +112,8 @@ def count_steps(trees: Any, edits: Edits) -> None:
         mark = _marks.get(graphs, 0)
         if _main.idle_marks > 1:  # a main thread that marks steps in which it calls no graph means its workers' steps
             mark = min(mark, _marks.get(_main, 0))  # the later one, since torch counts marks down from zero
+        if not mark and len(graphs.ignored_marks) == _MOST_IGNORED:
+            mark = _marks.get(_strays, 0)  # the latest of any thread, as on stock
         return mark or (tracker.generation if graphs is _strays else graphs.calls)
 
     def mark_step_begin(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
