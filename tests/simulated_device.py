@@ -15,6 +15,7 @@ import torch
 from torch._inductor import compile_fx
 from torch._inductor import cudagraph_trees as trees
 
+OVERWRITTEN = "overwritten by a subsequent run"  # for `on_stock` marks
 counts = collections.Counter()
 _here = threading.local()
 _memory = []  # never really freed, so that a dangling output reads garbage and does not crash
@@ -166,6 +167,13 @@ def part_of_a_step(function=lambda x: x + 1, kind="inference"):
         return record(function, x)
 
     return cudagraphify(compiled_code, kind)
+
+
+def negate(inputs):
+    """Compiled code for `cudagraphify`. It negates its first input."""
+    x = inputs[0]
+    inputs.clear()
+    return record(torch.neg, x) if is_capturing() else [-x]
 
 
 def record(function, x):

@@ -20,11 +20,13 @@ def apply(trees: Any, edits: Edits) -> None:
 
 def _copy_for_workers(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
     call = wrapped(*args, **kwargs)
-    return partial(_call_and_copy, call) if kwargs["is_inference"] and threads.current().is_worker else call
+    return partial(_call_and_copy, call) if kwargs["is_inference"] else call
 
 
-def _call_and_copy(call: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
+def _call_and_copy(call: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
     """The copies keep their strides, and what they share with each other and with the inputs."""
+    if not threads.current().is_worker:
+        return call(inputs)
     torch = sys.modules["torch"]
     storage_id = torch._C._storage_id
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]  # the call empties `inputs`

@@ -18,7 +18,7 @@ from autopatch.core.locks import SHORT_WAIT, Activity, Hold, run_locked
 from autopatch.patches.devices import CAPTURE, TUNING, device_lock
 
 _SYNCHRONIZE = Activity("synchronize", lambda holder: SHORT_WAIT, "That capture may fail, as on stock torch.")
-_latest_capture: dict[int, Hold] = {}  # on each device. Its hold has values for as long as it lasts
+_captures: dict[Hold, int] = {}  # the device of each. A hold has values for as long as it lasts
 _synchronizing: set[int] = set()  # threads
 
 
@@ -42,28 +42,32 @@ def _enter(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
     hold = capture._autopatch_hold = Hold(CAPTURE)
     try:
         hold.acquire(device_lock(device))
-        _latest_capture[device] = hold
+        _captures[hold] = device
         deadline = time.monotonic() + 1  # a synchronize that takes longer has reached the driver, and does no harm
         while _synchronizing and time.monotonic() < deadline:
             time.sleep(0.0001)
         return wrapped(*args, **kwargs)
     except BaseException:
         hold.release()
+        _captures.pop(hold, None)
         raise
 
 
 def _leave(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
     hold = vars(capture).pop("_autopatch_hold", Hold(CAPTURE))  # it may have been entered before install()
-    return hold.run(wrapped, *args, **kwargs)
+    try:
+        return hold.run(wrapped, *args, **kwargs)
+    finally:
+        _captures.pop(hold, None)
 
 
 def _synchronize(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
     try:
         _synchronizing.add(get_ident())
-        if not _latest_capture:
+        if not _captures:
             return wrapped(*args)
         device = args[0] if args else sys.modules["torch"].accelerator.current_device_index()
-        if device not in _latest_capture or not _latest_capture[device].values:
+        if not any(hold.values and its_device == device for hold, its_device in _captures.copy().items()):
             return wrapped(*args)
     finally:
         _synchronizing.discard(get_ident())

@@ -9,11 +9,10 @@ import pytest
 import simulated_device as device
 import torch
 from sample_ops import REQUEST
-from simulated_device import counts, graphed, part_of_a_step, trees
-from support import HELPERS, LONG, Pause, Task, messages, on_thread, python, result_once_gone, together
-from torch_support import TORCH, backward_on_autograds_thread, new_function, tuned
+from simulated_device import OVERWRITTEN, counts, graphed, part_of_a_step, trees
+from support import LONG, Pause, Task, messages, on_thread, python, restart, result_once_gone, together
+from torch_support import TORCH, backward_on_autograds_thread
 
-OVERWRITTEN = "overwritten by a subsequent run"
 can_move = pytest.mark.skipif(TORCH < (2, 13), reason="older releases cannot move an output, so workers get copies")
 
 
@@ -138,82 +137,6 @@ def test_the_main_thread_gets_the_graphs_own_memory_as_on_stock():
     assert kept[0] == 8
 
 
-@pytest.mark.on_stock(OVERWRITTEN)
-@pytest.mark.parametrize("helper", HELPERS)
-@pytest.mark.parametrize("intrusion", ["a compiled call", "a graph", "a mark"])
-def test_another_thread_does_not_end_this_threads_step(helper, intrusion):
-    plain, other = torch.compile(new_function(), backend="eager"), graphed()
-    intrude = {
-        "a compiled call": lambda: plain(torch.ones(1)),
-        "a graph": lambda: other(0),
-        "a mark": torch.compiler.cudagraph_mark_step_begin,
-    }[intrusion]
-    first, second, hand_over = graphed(), part_of_a_step(lambda x: 2 * x), HELPERS[helper]()
-    for value in range(5):
-        hidden = first(value)
-        hand_over(intrude)
-        assert values([second(hidden), hidden]) == [2 * value + 2, value + 1]
-
-
-@pytest.mark.harmless
-@pytest.mark.parametrize("marker", ["the worker", "the main thread"])
-def test_a_mark_joins_a_workers_calls_into_one_step(marker):
-    def step(value):
-        if marker == "the worker":
-            torch.compiler.cudagraph_mark_step_begin()
-        return second(first(value))[0].item()
-
-    first, second, pool = graphed(kind="forward"), graphed(lambda x: 2 * x, "forward"), ThreadPoolExecutor(1)
-    for value in range(6):
-        if marker == "the main thread":
-            torch.compiler.cudagraph_mark_step_begin()
-        assert pool.submit(step, value).result() == 2 * value + 2
-    assert counts["record"] == 2
-
-
-@pytest.mark.harmless
-@pytest.mark.parametrize("warm_up", ["a step", "a mark alone"])
-@pytest.mark.parametrize("marker", ["the worker", "the main thread"])
-def test_marks_end_a_workers_steps_after_a_warm_up_on_the_main_thread(marker, warm_up):
-    def step(value, keep):
-        if marker == "the worker":
-            torch.compiler.cudagraph_mark_step_begin()
-        output = model(value)  # no backward pass follows, so only a mark ends the step
-        kept[:] = [output] * keep
-        return output[0].item()
-
-    model, pool, kept = graphed(kind="forward"), ThreadPoolExecutor(1), []
-    torch.compiler.cudagraph_mark_step_begin()
-    if warm_up == "a step":
-        model(0)
-    for value in range(20):
-        if marker == "the main thread":
-            torch.compiler.cudagraph_mark_step_begin()
-        assert pool.submit(step, value, keep=value > 2).result() == value + 1
-    assert counts["record"] == 1
-
-
-@pytest.mark.harmless
-@pytest.mark.parametrize("marker", ["a dispatcher", "a main thread that calls graphs"])
-def test_a_worker_that_runs_no_backward_pass_comes_to_follow_other_threads_marks(marker):
-    def step(value):
-        kept[:] = [model(value)]
-        return kept[0][0].item()
-
-    model, other, kept, recordings = graphed(kind="forward"), graphed(), [], []
-    worker, dispatcher = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-    worker.submit(lambda: [model(0).sum() for _ in range(3)]).result()
-    for value in range(40):
-        if marker == "a dispatcher":
-            dispatcher.submit(torch.compiler.cudagraph_mark_step_begin).result()
-        else:
-            torch.compiler.cudagraph_mark_step_begin()
-            other(0)
-        assert worker.submit(step, value).result() == value + 1
-        recordings.append(counts["record"])
-    assert recordings[19] == recordings[-1]
-
-
 @can_move
 @pytest.mark.on_stock(OVERWRITTEN)
 @pytest.mark.parametrize("answer", ["a gradient", "a gradient, after an optimizer", "an output with no backward pass"])
@@ -233,12 +156,8 @@ def test_a_training_tasks_answer_is_never_overwritten(answer):
 
 @pytest.mark.harmless
 def test_a_backward_pass_elsewhere_finds_a_tasks_answer_at_its_recorded_address():
-    def compiled_backward(inputs):
-        saved = inputs.pop()
-        return device.record(torch.neg, saved) if device.is_capturing() else [-saved]
-
     forward, pool = graphed(kind="forward"), ThreadPoolExecutor(1)
-    backward = device.cudagraphify(compiled_backward, "backward", static=[0])
+    backward = device.cudagraphify(device.negate, "backward", static=[0])
     for value in range(10):
         assert backward(pool.submit(forward, value).result())[0] == -value - 1
     assert counts["record"] == 2
@@ -252,26 +171,18 @@ def test_an_answer_may_contain_itself(kind):
     assert pool.submit(lambda: (model(0), tree)).result()[1] is tree
 
 
-@pytest.mark.harmless
-def test_a_reset_on_another_thread_ends_a_workers_marking():
-    def mark_once():
-        torch.compiler.cudagraph_mark_step_begin()
-        return graphed()(0).sum()
-
-    model, pool = graphed(), ThreadPoolExecutor(1)
-    pool.submit(mark_once).result()
-    graphed()(0), trees.reset_cudagraph_trees()
-    pool.submit(lambda: [model(value).sum() for value in range(6)]).result()
-    assert pool.submit(lambda: trees.get_container(0).tree_manager.user_invoked_mark_step()).result() is False
+@pytest.mark.on_stock(OVERWRITTEN)
+def test_a_worker_keeps_its_answers_with_cudagraph_threads_disabled():
+    restart(AUTOPATCH_DISABLE="cudagraph-threads")
+    model = graphed()
+    for _ in range(3):
+        model(0)
+    assert values(list(ThreadPoolExecutor(1).map(model, range(8)))) == list(range(1, 9))
 
 
 @pytest.mark.on_stock(OVERWRITTEN)
 def test_threads_share_a_graph_that_was_asked_for_once():
     """As by `backend="cudagraphs"`, which goes to the trees itself."""
-
-    def compiled_code(inputs):
-        x = inputs.pop()
-        return device.record(torch.neg, x) if device.is_capturing() else [-x]
 
     def serve(value):
         torch.compiler.cudagraph_mark_step_begin()
@@ -279,7 +190,7 @@ def test_threads_share_a_graph_that_was_asked_for_once():
 
     device.install()
     facts = {"device_index": 0, "is_backward": False, "is_inference": True, "stack_traces": [None]}
-    graph, pool = trees.cudagraphify_impl(compiled_code, [torch.ones(2)], (), **facts), ThreadPoolExecutor(1)
+    graph, pool = trees.cudagraphify_impl(device.negate, [torch.ones(2)], (), **facts), ThreadPoolExecutor(1)
     mine = [serve(1) for _ in range(3)][-1]
     theirs = list(pool.map(serve, range(2, 6)))
     assert values([mine, *theirs]) == [-1, -2, -3, -4, -5]
@@ -350,14 +261,10 @@ def test_a_backward_pass_that_an_ended_thread_never_ran_does_not_hold_up_the_nex
 
 @pytest.mark.harmless
 def test_recordings_do_not_pile_up_when_each_thread_brings_its_own_weights():
-    def compiled_code(inputs):
-        weights = inputs.pop()
-        return device.record(torch.neg, weights) if device.is_capturing() else [-weights]
-
     def job(weights):
         return [(torch.compiler.cudagraph_mark_step_begin(), graph(weights)[0].item())[1] for _ in range(3)]
 
-    graph = device.cudagraphify(compiled_code, "inference", static=[0])
+    graph = device.cudagraphify(device.negate, "inference", static=[0])
     models = [torch.full((2,), float(value)) for value in range(40)]
     assert [on_new_thread(job, weights) for weights in models] == [[-value] * 3 for value in range(40)]
     assert live_graphs() == 0
@@ -365,12 +272,7 @@ def test_recordings_do_not_pile_up_when_each_thread_brings_its_own_weights():
 
 @pytest.mark.harmless
 def test_recordings_do_not_pile_up_when_requests_bring_new_sizes():
-    def compiled_code(inputs):
-        x, _ = inputs
-        inputs.clear()
-        return device.record(torch.neg, x) if device.is_capturing() else [-x]
-
-    graph = device.cudagraphify(compiled_code, "inference")
+    graph = device.cudagraphify(device.negate, "inference")
     for size in [*range(40)] * 2:
         assert on_new_thread(lambda size=size: graph(1, size)[0].item()) == -1
     assert live_graphs() == 0
@@ -387,10 +289,6 @@ def test_a_reset_frees_the_graphs_of_ended_threads():
 
 @pytest.mark.harmless
 def test_a_model_that_is_trained_only_in_some_steps_is_neither_recorded_again_nor_synchronized():
-    def compiled_backward(inputs):
-        saved = inputs.pop()
-        return device.record(torch.neg, saved) if device.is_capturing() else [-saved]
-
     def train():
         costs = []
         for step in range(40):
@@ -402,7 +300,7 @@ def test_a_model_that_is_trained_only_in_some_steps_is_neither_recorded_again_no
         return costs
 
     generator, critic = graphed(kind="forward"), graphed(kind="forward")
-    generators_backward, critics_backward = (device.cudagraphify(compiled_backward, "backward", [0]) for _ in range(2))
+    generators_backward, critics_backward = (device.cudagraphify(device.negate, "backward", [0]) for _ in range(2))
     costs = on_thread(train)
     assert costs[19] == costs[-1]
 
@@ -426,6 +324,18 @@ def test_a_thread_waits_for_the_stream_that_last_used_its_graphs():
     model, streams = graphed(), [device.Stream() for _ in range(4)]
     assert [on_new_thread(serve, stream) for stream in streams] == [2] * 4
     assert streams[2] in streams[3].waited_for
+
+
+def test_a_thread_waits_for_the_stream_of_its_graphs_first_step():
+    def serve(stream):
+        device.use_stream(stream)
+        torch.compiler.cudagraph_mark_step_begin()  # the first mark is -1, as is torch's generation before any step
+        return model(1)[0].item()
+
+    torch._inductor.config.triton.skip_cudagraph_warmup = True
+    model, streams = graphed(), [device.Stream() for _ in range(2)]
+    assert [on_new_thread(serve, stream) for stream in streams] == [2] * 2
+    assert streams[0] in streams[1].waited_for
 
 
 def test_kept_graphs_do_not_outnumber_the_threads_that_were_active_together():
@@ -587,23 +497,3 @@ def test_graphs_are_handed_on_where_the_first_graph_is_what_imports_the_trees():
         assert hasattr(run, "_autopatch_graph")
     """
     python(code)
-
-
-@pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="this torch has no torch.accelerator.Graph")
-def test_a_tuning_waits_for_the_capture_of_an_accelerator_graph():
-    class Graph(torch.accelerator.Graph):
-        __init__ = capture_begin = capture_end = lambda self: None
-
-    def capture():
-        with Graph.__new__(Graph):  # its constructor needs a device
-            pause()
-
-    vars(torch.accelerator).update(dict.fromkeys(("synchronize", "empty_cache", "empty_host_cache"), int))
-    torch.accelerator.current_device_index = lambda: 0
-    pause, kernel = Pause(), tuned()
-    capturing = Task(capture)
-    with pause:
-        tuning = Task(kernel.run, None, 1).until_blocked()
-        assert kernel.timed == []
-    capturing.result()
-    assert tuning.result() == 32

@@ -8,11 +8,9 @@ Fallback: stands aside on an untested release.
 Remove when: torch does those three things.
 """
 
-import ctypes
 import dis
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
 from types import FunctionType, MethodType
 from typing import Any
@@ -22,7 +20,7 @@ import torch
 
 from autopatch.core.edits import Args, Edits, Kwargs
 
-from . import outputs, threads
+from . import outputs, streams, threads
 
 _MOST_RECORDINGS = 32  # of one graph for different weights or sizes, before we stop handing it on
 
@@ -40,7 +38,7 @@ _graphs: WeakValueDictionary[int, _Graph] = WeakValueDictionary()  # by id of th
 
 def apply(trees: Any, edits: Edits) -> None:
     threads.count_steps(trees, edits)
-    edits.set(trees.CUDAGraphTreeManager, "stream", property(lambda manager: vars(manager)["stream"], _set_stream))
+    edits.set(trees.CUDAGraphTreeManager, "stream", streams.CAPTURE_STREAM)
     edits.wrap(trees, "cudagraphify_impl", _find_recording, "model", "inputs", "static_input_idxs")
     edits.wrap(trees, "CUDAGraphTreeManager.record_function", _record, "new_inputs", "function_id")
     edits.wrap(trees, "CUDAGraphTreeManager.shutdown", outputs.keep_memory)
@@ -52,7 +50,9 @@ def apply(trees: Any, edits: Edits) -> None:
     @edits.replacing(trees.CUDAGraphTreeManager, "run", "new_inputs", "function_id")
     def run(self: Any, new_inputs: list[Any], function_id: Any) -> Any:
         if self.current_gen != self.get_curr_generation() and edits.is_on:
-            outputs.begin_step(self)
+            if threads.current().is_worker and self.can_start_new_generation():
+                outputs.begin_step(self)
+                streams.wait_for_last_step(self)
             # torch would end the last step here too, but only after a round of checks that takes longer than all ours.
             is_replay = self.path_state is trees.ExecutionState.EXECUTION and function_id in self.roots
             if is_replay and not self.current_node.children.get(function_id):
@@ -132,18 +132,3 @@ def _record(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
         with torch._inductor.cudagraph_trees.preserve_rng_state():
             function.model(spare)
     return wrapped(*args)
-
-
-def _set_stream(manager: Any, stream: Any) -> None:
-    """torch hands out the same 32 streams in turn, so another thread's new stream could be the one being captured."""
-    is_private = threads.current().is_worker and hasattr(stream, "cuda_stream") and torch.version.hip is None
-    vars(manager)["stream"] = _private_stream(stream.device_index) if is_private else stream
-
-
-@cache
-def _private_stream(device: int) -> Any:
-    """One stream serves all workers, since one thread records at a time. Its device is the current one."""
-    handle = ctypes.c_void_p()
-    if error := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), 1):  # 1 means non-blocking
-        raise RuntimeError(f"cuStreamCreate failed with CUDA error {error}")
-    return torch.cuda.ExternalStream(handle.value, device)

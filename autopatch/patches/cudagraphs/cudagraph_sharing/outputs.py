@@ -16,8 +16,6 @@ import torch
 from autopatch.core import log
 from autopatch.core.edits import Args, Kwargs
 
-from . import threads
-
 _PATIENCE = 64  # steps for which we go on moving an output at once, after it was last found in use
 _MOST_PARTS = 2000  # of an answer that we search for tensors. It may be huge, or contain itself
 _Output = tuple[Any, int, Any]  # a node of torch's tree, the index of one of its outputs, and that output's storage
@@ -33,15 +31,7 @@ class _Kept:
 
 
 def begin_step(manager: Any) -> None:
-    if manager.running_forwards_with_pending_backwards:
-        threads.note_ignored_mark(manager)
-    if threads.current().is_worker and manager.can_start_new_generation():
-        _move_those_in_use(manager, vars(manager).pop("_autopatch_answers", ()))
-        # The graphs' buffers are the same on every stream, and the last step may have been an ended thread's.
-        stream = torch.accelerator.current_stream(manager.device_index)
-        if stream != vars(manager).setdefault("_autopatch_stream", stream):
-            stream.wait_stream(manager._autopatch_stream)
-            manager._autopatch_stream = stream
+    _move_those_in_use(manager, vars(manager).pop("_autopatch_answers", ()))
 
 
 def end_task(manager: Any, answer: Any) -> None:
@@ -61,15 +51,11 @@ def _move_those_in_use(manager: Any, answers: Container[Any]) -> None:
     if last is None or not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # compat/ copies where torch cannot move
         return
     is_recorded = hasattr(last, "path_weakrefs")  # or else it is a warm-up
-    if is_recorded and not answers:  # take a quick look, since most steps leave nothing behind
-        levels = len(last.path_weakrefs) - (_mode(manager, last) == "BACKWARD")
-        if not any(last.path_weakrefs[level][at]() for level, at in last.live_indices_after_graph if level < levels):
-            return
+    if is_recorded and not answers and _has_left_nothing(manager, last):
+        return
     modes = {node: _mode(manager, node) for node in last._path_from_root}
     count = Counter(modes.values())
-    # A later graph of the step needs its inputs at their recorded addresses, so those cannot move at once.
-    places = [place for node in modes if is_recorded for place in node.live_cudagraph_managed_path_refs if place]
-    passed_on = {last.path_weakrefs[level][at]() for level, at in places}
+    passed_on = _inputs_of_later_graphs(last) if is_recorded else set()  # these must stay at their recorded addresses
     moving = []
     for node, mode in modes.items():
         # Gradients, and what a backward pass may yet read, belong to the training loop.
@@ -82,6 +68,17 @@ def _move_those_in_use(manager: Any, answers: Container[Any]) -> None:
             if moves_at_once or storage in answers or (is_result and not count["FORWARD"]):
                 moving.append((node, index, storage))
     _move(moving, is_private=False)
+
+
+def _has_left_nothing(manager: Any, last: Any) -> bool:
+    """Take a quick look, since most steps leave nothing behind but gradients."""
+    levels = len(last.path_weakrefs) - (_mode(manager, last) == "BACKWARD")
+    return not any(last.path_weakrefs[level][at]() for level, at in last.live_indices_after_graph if level < levels)
+
+
+def _inputs_of_later_graphs(last: Any) -> set[int]:
+    places = [place for node in last._path_from_root for place in node.live_cudagraph_managed_path_refs if place]
+    return {last.path_weakrefs[level][at]() for level, at in places}
 
 
 def move_at_once(node: Any) -> None:
@@ -131,7 +128,7 @@ def keep_memory(wrapped: Any, owner: Any, args: Args, kwargs: Kwargs) -> Any:
     """Wrap the end of a tree manager, so that its memory is freed only with the last output that lies in it."""
     manager = getattr(owner, "tree_manager", owner)
     if manager is not None and manager.current_node is not None:
-        for reference in manager.current_node.path_live_weakrefs():
-            # That graph is empty. Its only use is to hold the memory.
-            torch.UntypedStorage._new_with_weak_ptr(reference.ref.cdata)._autopatch_pool = manager.graph
+        for node in manager.current_node._path_from_root:
+            for _, _, storage in _live(node):
+                storage._autopatch_pool = manager.graph  # that graph is empty. Its only use is to hold the memory
     return wrapped(*args, **kwargs)

@@ -10,7 +10,10 @@ import torch
 from autopatch.core import unsafe
 from autopatch.core.edits import Args, Edits, Kwargs, expect
 
-_MOST_IGNORED = 8
+_MOST_IGNORED = 8  # marks of other threads, during a step that keeps growing
+_LONGEST_STEP = 500  # graphs that we expect in a step, where no backward pass has shown how long steps are
+_FOLLOWS_ALL = 1  # in place of a thread's own mark, which is negative
+_STASHED_AS = "autopatch_graphs"
 
 
 class ThreadGraphs:
@@ -22,7 +25,8 @@ class ThreadGraphs:
         self.calls = 0  # each call of a compiled function begins a step, unless the thread marks its steps
         self.idle_marks = 1  # how many steps in a row it has marked with no graph of its own in between
         self.is_reusable = True  # whether a later thread may take all this over
-        self.ignored_marks: set[int] = set()  # other threads' marks, while it has never run a backward pass
+        self.longest_training_step = 0  # in graphs
+        self.ignored_marks: set[int] = set()
 
 
 class _Thread(threading.local):
@@ -44,7 +48,7 @@ def current() -> ThreadGraphs:
 def _of_backward_pass() -> ThreadGraphs | None:
     if torch._C._current_graph_task_id() == -1:
         return None
-    return torch._C._get_obj_in_tls("autopatch_graphs") if torch._C._is_key_in_tls("autopatch_graphs") else _strays
+    return torch._C._get_obj_in_tls(_STASHED_AS) if torch._C._is_key_in_tls(_STASHED_AS) else _strays
 
 
 def _take() -> ThreadGraphs:
@@ -67,25 +71,18 @@ def _take() -> ThreadGraphs:
 
 
 def lend_to_backward_passes(graphs: ThreadGraphs) -> None:
-    for name, value in {**graphs.state, "autopatch_graphs": graphs}.items():
+    for name, value in {**graphs.state, _STASHED_AS: graphs}.items():
         unsafe.stash(name, value)
 
 
 def _hand_on(graphs: ThreadGraphs) -> None:
-    for name in (*graphs.state, "autopatch_graphs"):
+    for name in (*graphs.state, _STASHED_AS):
         unsafe.unstash(name)
     _marks.pop(graphs, None)
     if graphs.is_reusable and graphs.recordings:
         _spare.append(graphs)
     else:
         graphs.recordings.clear()
-
-
-def note_ignored_mark(manager: Any) -> None:
-    """With gradients on and no backward pass, only a mark ends a step. Without one, each call records a new graph."""
-    ignored = current().ignored_marks
-    if len(ignored) < _MOST_IGNORED and type(manager.mode).BACKWARD not in manager.id_to_mode.values():
-        ignored.add(_marks.get(_strays, 0))
 
 
 def managers_of_worker() -> list[Any]:
@@ -110,24 +107,41 @@ def count_steps(trees: Any, edits: Edits) -> None:
         graphs = here.graphs or current()
         graphs.idle_marks = 0
         mark = _marks.get(graphs, 0)
+        if mark == _FOLLOWS_ALL or graphs is _strays:
+            return trees.MarkStepBox.mark_step_counter or tracker.generation  # as on stock
         if _main.idle_marks > 1:  # a main thread that marks steps in which it calls no graph means its workers' steps
             mark = min(mark, _marks.get(_main, 0))  # the later one, since torch counts marks down from zero
-        if not mark and len(graphs.ignored_marks) == _MOST_IGNORED:
-            mark = _marks.get(_strays, 0)  # the latest of any thread, as on stock
-        return mark or (tracker.generation if graphs is _strays else graphs.calls)
+        return mark or graphs.calls
 
     def mark_step_begin(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
         wrapped()
         graphs = here.graphs or current()
         graphs.idle_marks += 1
-        _marks[graphs] = _marks[_strays] = trees.MarkStepBox.mark_step_counter
+        _marks[graphs] = trees.MarkStepBox.mark_step_counter
 
     tracker = expect(trees, "local", "MarkStepBox.mark_step_counter", "GenerationTracker")
     edits.set(trees.CUDAGraphTreeManager, "get_curr_generation", get_curr_generation)
     edits.set(trees.CUDAGraphTreeManager, "user_invoked_mark_step", lambda manager: get_curr_generation(manager) < 0)
     edits.wrap(trees, "mark_step_begin", mark_step_begin)
+    edits.wrap(trees, "CUDAGraphTreeManager.run_eager", _extend_step)
+    edits.wrap(trees, "CUDAGraphTreeManager.record_function", _extend_step)
     edits.wrap(trees, "reset_cudagraph_trees", _reset)
     edits.on_undo(lambda: setattr(tracker, "generation", int(tracker.generation)))
+
+
+def _extend_step(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A step that goes on gaining graphs while other threads mark steps must be relying on their marks to end it."""
+    graphs = current()
+    length = len(list(manager.current_node._path_from_root)) if manager.current_node else 0
+    if manager.mode.name == "BACKWARD":
+        graphs.longest_training_step = max(graphs.longest_training_step, length)
+    awaits_backward = manager.running_forwards_with_pending_backwards and graphs not in _marks
+    if length <= (graphs.longest_training_step if awaits_backward else _LONGEST_STEP):
+        graphs.ignored_marks.clear()
+    graphs.ignored_marks.add(torch._inductor.cudagraph_trees.MarkStepBox.mark_step_counter)
+    if len(graphs.ignored_marks) > _MOST_IGNORED:
+        _marks[graphs] = _FOLLOWS_ALL
+    return wrapped(*args, **kwargs)
 
 
 def _reset(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
