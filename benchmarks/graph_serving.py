@@ -1,6 +1,6 @@
 """mode="reduce-overhead": on the main thread, on one dedicated worker, from a pool, and from a thread for each request.
 
-All processes compile at once, and are then measured one pair at a time.
+The processes of a group compile at once, and are then measured one pair at a time.
 """
 
 import os
@@ -169,15 +169,7 @@ CROWDS = {
 }
 
 
-def main():
-    print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    runs = [
-        (start_all(one_worker, [OURS], 2, name), 1.05, 30)
-        for name in ("layers", "mutates", "logits", "train", "decode")
-    ]
-    runs += [(start_all(many_threads, [OURS], 1, name), target, 15) for name, target in CROWDS.items()]
-    call(fill_caches, STOCK, "reduce-overhead")
-    runs.append((start_all(main_thread, [OURS], 3), 1.01, 60))
+def measure(runs):
     for started, _, _ in runs:
         started.wait_until_ready()
     for started, target, rounds in runs:
@@ -185,3 +177,23 @@ def main():
         show_all(results, dict.fromkeys(results, target))
         if any(started.returned.values()):
             print(f"    {started.returned}")
+
+
+def short_steps():
+    """Python takes most of these steps' time. Two processes can differ by a tenth in that, so we start five pairs."""
+    runs = [(start_all(one_worker, [OURS], 5, name), 1.05, 15) for name in ("layers", "mutates")]
+    runs += [(start_all(many_threads, [OURS], 5, name), CROWDS[name], 7) for name in list(CROWDS)[:2]]
+    measure(runs)
+
+
+def other_steps():
+    runs = [(start_all(one_worker, [OURS], 2, name), 1.05, 30) for name in ("logits", "train", "decode")]
+    runs += [(start_all(many_threads, [OURS], 1, name), CROWDS[name], 15) for name in list(CROWDS)[2:]]
+    call(fill_caches, STOCK, "reduce-overhead")
+    runs.append((start_all(main_thread, [OURS], 3), 1.01, 60))
+    measure(runs)
+
+
+def main():
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    short_steps(), other_steps()
