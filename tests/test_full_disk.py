@@ -3,13 +3,17 @@
 import errno
 import os
 import re
+import shutil
+import signal
+import subprocess
 import sys
+import tempfile
 
 import pytest
 import sample_kernels
-import torch
+import torch._inductor.codecache
 import triton
-from support import call, messages, restart
+from support import call, fork, messages, restart, wait_until
 from torch_support import Timer, fake_gpu
 
 pytestmark = pytest.mark.slow
@@ -58,6 +62,66 @@ def test_with_no_room_anywhere_the_error_names_the_variable(tmp_path):
     with pytest.raises(OSError) as error:
         tune()
     assert "Set TRITON_CACHE_DIR" in str(error.value)
+
+
+@pytest.mark.on_stock("NotADirectoryError")
+def test_triton_goes_on_for_an_account_with_no_home(tmp_path, caplog):
+    restart(TRITON_CACHE_DIR=f"{os.devnull}/.triton/cache", TMPDIR=tmp_path)
+    assert tune() == {"B": 32}
+    assert len(messages(caplog)) == 1
+
+
+def test_where_the_spare_folder_fills_up_too_the_error_names_the_variable(tmp_path):
+    restart(TRITON_CACHE_DIR=tmp_path / "cache")
+    refuse_new_files("/", errno.ENOSPC, only_files=True)
+    tempfile.tempdir = str(tmp_path)  # or tempfile would try out a file
+    with pytest.raises(OSError) as error:
+        tune()
+    assert "Set TRITON_CACHE_DIR to a folder that has room" in str(error.value)
+
+
+def tune_and_get_killed(folder):
+    refuse_new_files(folder, errno.ENOSPC)
+    print(tune(), flush=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_the_spare_folder_is_removed_after_a_signal(tmp_path):
+    (temporary := tmp_path / "a '$folder'").mkdir()
+    variables = {"TMPDIR": temporary, "TRITON_CACHE_DIR": tmp_path / "full"}
+    child = call(tune_and_get_killed, {"folder": tmp_path / "full"}, check=False, **variables)
+    assert (child.returncode, child.stdout.strip()) == (-signal.SIGTERM, "{'B': 32}")
+    wait_until(lambda: list(temporary.glob("autopatch*")) == [])
+
+
+def build_library():
+    torch._inductor.config.cpp.vec_isa_ok = False  # saves the builds that probe the CPU
+    return torch._inductor.codecache.CppCodeCache.load('extern "C" int answer() { return 42; }').answer()
+
+
+@pytest.mark.on_stock("OSError")
+def test_a_read_only_inductor_folder_still_serves_its_libraries(tmp_path, caplog):
+    restart(TORCHINDUCTOR_CACHE_DIR=(folder := tmp_path / "cache"), TMPDIR=tmp_path)
+    assert fork(build_library)() == 42
+    shutil.rmtree(folder / "locks"), (folder / "locks").mkdir()
+    refuse_new_files(folder, errno.EROFS)
+    os.access = lambda path, mode, stock=os.access: mode != os.W_OK and stock(path, mode)
+    assert build_library() == 42
+    assert ["set TORCHINDUCTOR_CACHE_DIR" in message for message in messages(caplog)] == [True]
+    assert len(list(tmp_path.rglob("*.so"))) == 1
+
+
+@pytest.mark.on_stock("CppCompileError")
+def test_a_build_whose_linker_finds_the_folder_full_is_repeated_elsewhere(tmp_path, caplog):
+    def link(command, stock=subprocess.run, **options):
+        if str(folder) in str(command):
+            raise subprocess.CalledProcessError(1, command, b"ld: final link failed: No space left on device")
+        return stock(command, **options)
+
+    restart(TORCHINDUCTOR_CACHE_DIR=(folder := tmp_path / "cache"), TMPDIR=tmp_path)
+    subprocess.run = link
+    assert build_library() == 42
+    assert ["No space left on device" in message for message in messages(caplog)] == [True]
 
 
 def compile_on_a_full_disk(folder):

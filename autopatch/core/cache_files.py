@@ -14,7 +14,7 @@ _ELF = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 
 
 def is_damaged(path: str) -> bool:
-    """Warn and return True if the file is damaged. A missing file, or one of another kind, counts as whole."""
+    """Warn and return True if the file is damaged. One that we cannot read, or of another kind, counts as whole."""
     if not path.endswith(_BINARIES + _JSON):
         return False
     try:
@@ -23,7 +23,7 @@ def is_damaged(path: str) -> bool:
                 json.load(file)
             elif os.fstat(file.fileno()).st_size < _least_size(file.read(64)):
                 raise ValueError("it is cut off")
-    except FileNotFoundError:
+    except OSError:  # if upstream needs the file, it meets the same error
         return False
     except ValueError:
         warn(path, "damaged")

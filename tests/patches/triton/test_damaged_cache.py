@@ -55,6 +55,18 @@ def test_a_healthy_entry_is_not_touched(tmp_path, caplog):
     assert messages(caplog) == []
 
 
+@pytest.mark.harmless
+@pytest.mark.parametrize("obstacle", ["a file", "a loop of links"])
+def test_a_copy_of_a_cache_works_where_the_original_cannot_be_reached(obstacle, tmp_path):
+    """Triton's listings have absolute paths. The tests may run as root, whom no permission stops."""
+    restart(TRITON_CACHE_DIR=(original := tmp_path / "original"))
+    healthy = fork(launch)()
+    original.rename(tmp_path / "copy")
+    original.touch() if obstacle == "a file" else original.symlink_to(original)
+    restart(TRITON_CACHE_DIR=tmp_path / "copy")
+    assert launch() == healthy
+
+
 @(pytest.mark.harmless if TRITON >= (3, 8) else pytest.mark.on_stock("Unknown key: 'cubin'"))
 def test_a_binary_that_has_gone_is_built_again(tmp_path):
     restart(TRITON_CACHE_DIR=tmp_path)

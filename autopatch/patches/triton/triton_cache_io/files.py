@@ -33,8 +33,8 @@ def put(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
     try:
         return retry(partial(wrapped, *args, **kwargs))
     except OSError as error:
-        _move_to_spare_folder(manager, error)
-    return wrapped(*args, **kwargs)
+        _move_to_spare_folder(manager, error)  # this raises if the spare folder is the one that is full
+    return put(wrapped, manager, args, kwargs)
 
 
 def _move_to_spare_folder(manager: Any, error: OSError) -> None:
@@ -44,8 +44,7 @@ def _move_to_spare_folder(manager: Any, error: OSError) -> None:
     folder, key = os.path.split(manager.cache_dir)
     if os.path.normpath(folder) == os.path.normpath(sys.modules["triton"].knobs.cache.dump_dir):
         raise error  # the user has asked for those files
-    manager.cache_dir = os.path.join(spare_folder.in_place_of(folder, error, "TRITON_CACHE_DIR"), key)
-    os.makedirs(manager.cache_dir, exist_ok=True)
+    manager.cache_dir = os.path.join(spare_folder.in_place_of(folder, error, "TRITON_CACHE_DIR", key), key)
 
 
 def file_if_whole(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:

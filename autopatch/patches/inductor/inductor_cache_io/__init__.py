@@ -17,11 +17,11 @@ from functools import partial
 from typing import Any
 
 from autopatch.core import cache_files
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Args, Edits, Kwargs, expect, load
 from autopatch.core.stack import outside_caller
 
 _CODECACHE = "torch._inductor.codecache"
-_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_RECOVERY = "inductor.inductor_cache_io.recovery"
 # These hold the file's lock, so no other process is writing it.
 _UNDER_FILE_LOCK = ("_worker_compile_cpp", "check_build")
 
@@ -33,7 +33,8 @@ def apply(codecache: Any, edits: Edits) -> None:
     edits.wrap(codecache, "write", _write_whole, "content")
     edits.wrap(codecache, "write", _or_in_spare_folder)
     edits.wrap(codecache, "get_lock_dir", _or_in_spare_folder)
-    edits.wrap(codecache, "CppCodeCache.load_async", _load_again_if_cleared, "main_code")
+    edits.wrap(codecache, "get_lock_dir", _writable_lock_dir)
+    edits.wrap(codecache, "CppCodeCache.load_async", _load_or_build_again, "main_code")
 
 
 def apply_to_folder(cache_dir_utils: Any, edits: Edits) -> None:
@@ -41,17 +42,20 @@ def apply_to_folder(cache_dir_utils: Any, edits: Edits) -> None:
 
 
 def _or_in_spare_folder(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    """Inductor reads the variable at each use, so all that it writes from then on goes to the spare folder."""
+    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # another thread may change it during the call
     try:
         return wrapped(*args, **kwargs)
     except OSError as error:
-        from autopatch.core import spare_folder
-
-        folder = os.environ.get(_VARIABLE, "")
-        if not folder or os.path.isabs(kwargs.get("specified_dir", "")):
+        if os.path.isabs(kwargs.get("specified_dir", "")):
             raise  # the user has named another place for this file
-        os.environ[_VARIABLE] = spare_folder.in_place_of(folder, error, _VARIABLE)
-    return wrapped(*args, **kwargs)
+        load(_RECOVERY).use_spare_folder(error, folder)  # this raises if the spare folder is full too
+    return _or_in_spare_folder(wrapped, instance, args, kwargs)
+
+
+def _writable_lock_dir(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """Inductor takes a file lock even to load a library that is built already."""
+    folder = wrapped(*args, **kwargs)
+    return folder if os.access(folder, os.W_OK) else load(_RECOVERY).spare_lock_dir(folder)
 
 
 def _target_if_whole(wrapped: Any, builder: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -70,23 +74,17 @@ def _write_whole(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> An
     return key, path
 
 
-def _load_again_if_cleared(wrapped: Any, cache_class: Any, args: Args, kwargs: Kwargs) -> Any:
+def _load_or_build_again(wrapped: Any, cache_class: Any, args: Args, kwargs: Kwargs) -> Any:
     request = partial(wrapped, *args, **kwargs)
     return partial(_load_library, cache_class.cache, request(), request)
 
 
-def _load_library(loaders: dict[str, Any], load: Any, request: Any) -> Any:
-    codecache = sys.modules[_CODECACHE]
+def _load_library(loaders: dict[str, Any], loader: Any, request: Any) -> Any:
     try:
-        return load()
-    except Exception:
-        keys = [key for key, loader in list(loaders.items()) if loader is load]
-        source = codecache.get_path(keys[0], "main.cpp")[2] if keys else None
-        if source is None or os.path.exists(source):
+        return loader()
+    except Exception as error:
+        if not load(_RECOVERY).prepare_second_build(str(error), loaders, loader):
             raise
-    cache_files.warn(source, "gone")
-    loaders.pop(keys[0], None)
-    codecache._precompile_header.cache_clear()  # it may have been in that folder too
     return request()()
 
 
@@ -103,12 +101,14 @@ def _write_graph_whole(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> 
 def _rewrite_if_cut_off(path: str, content: str) -> None:
     """Rewrite a generated file that was cut short. One with other text stays, since people edit them to debug."""
     whole = content.encode().rstrip()
-    with suppress(FileNotFoundError), open(path, "rb") as file:
-        found = file.read().rstrip(b"\0")
-        if len(found) >= len(whole) or not whole.startswith(found):
-            return
+    try:
+        with open(path, "rb") as file:
+            found = file.read().rstrip(b"\0")
+    except OSError:  # if inductor needs the file, it meets the same error
+        return
+    if len(found) < len(whole) and whole.startswith(found):
         cache_files.warn(path, "damaged")
-    sys.modules[_CODECACHE].write_atomic(path, content, make_dirs=True)
+        sys.modules[_CODECACHE].write_atomic(path, content, make_dirs=True)
 
 
 def apply_to_best_configs(remote_cache: Any, edits: Edits) -> None:
