@@ -96,15 +96,13 @@ def parse(text: str, path: str) -> list[Pin]:
 
 # A closing quote is optional here, so that no text is read twice.
 _STRINGS_AND_COMMENTS = re.compile(
-    "|".join(
-        [r'"""(?:[^\\]|\\.)*?(?:"{3,5}|\Z)', r"'''.*?(?:'{3,5}|\Z)", r'"(?:[^"\\\n]|\\.)*"?', r"'[^'\n]*'?", r"#[^\n]*"]
-    ),
-    re.DOTALL,
+    "|".join([r'""".*?(?:"{3,5}|\Z)', r"'''.*?(?:'{3,5}|\Z)", r'"[^"\n]*"?', r"'[^'\n]*'?", r"#[^\n]*"]), re.DOTALL
 )
 
 
 def _refuse_long_keys(text: str, path: str) -> None:
-    for piece in re.split(r"[=,\n]", _STRINGS_AND_COMMENTS.sub("", text)):
+    unescaped = text.replace("\\\\", " ").replace('\\"', " ")  # so that only a closing quote ends a string
+    for piece in re.split(r"[=,\n]", _STRINGS_AND_COMMENTS.sub("", unescaped)):
         if piece.count(".") >= MOST_KEY_PARTS:
             raise AutopatchError(
                 f"pin file {path} has a dotted key of more than {MOST_KEY_PARTS} parts: {piece[:40]}..."

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import sys
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
@@ -245,6 +246,15 @@ def test_dots_in_names_numbers_and_comments_are_no_long_key(tmp_path):
     name = ".".join("abcdefghijklmnop")
     (path := tmp_path / "pins.toml").write_text(ONE.replace("a.b", name) + f"key = {{ s = {[0.5] * 20} }}  # {name}")
     assert [pin.kernel for pin in file.load(str(path))] == [name]
+
+
+@pytest.mark.parametrize("quotes", ['"', '"""'])
+@pytest.mark.parametrize("piece", ["a.", r"\".", r"\\"])
+def test_a_long_string_is_no_long_key_and_takes_little_memory(piece, quotes):
+    text = ONE.replace('"a.b"', quotes + piece * 50_000 + quotes)
+    tracemalloc.start()
+    assert len(file.parse(text, "pins.toml")) == 1
+    assert tracemalloc.get_traced_memory()[1] < 20 * len(text)
 
 
 def test_pins_with_distinct_key_names_are_not_compared_with_each_other():
