@@ -27,7 +27,7 @@ def add_to_keys(codecache: Any, edits: Edits, field: str) -> None:
 
 def cache_bundles(codecache: Any, edits: Edits) -> None:
     edits.wrap(sys.modules["torch._inductor.output_code"], "CompiledFxGraph.__init__", _mark_graph)
-    edits.wrap(codecache, "InductorCacheArtifact.populate_cache", _warn_if_it_will_miss)
+    edits.wrap(sys.modules["torch.compiler._cache"], "CacheArtifactManager.populate_caches", _warn_if_it_will_miss)
 
 
 def _mark() -> str:
@@ -41,10 +41,13 @@ def _mark_graph(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> None:
     graph._autopatch_mark = _mark()
 
 
-def _warn_if_it_will_miss(wrapped: Any, artifact: Any, args: Args, kwargs: Kwargs) -> None:
-    if pins.asked_for() and _mark().encode() not in artifact.content:
+def _warn_if_it_will_miss(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """A pickled graph lies in an inductor artifact, or with `bundled_autograd_cache` in one of AOTAutograd's."""
+    (artifacts,) = *args, *kwargs.values()
+    graphs = [one.content for kind in artifacts.values() for one in kind if b"CompiledFxGraph" in one.content]
+    if pins.asked_for() and any(_mark().encode() not in graph for graph in graphs):
         log.warn_once(
             f"this cache bundle was not saved under the same {' and '.join(pins.asked_for())}, so its graphs will be "
             "compiled again. Call save_cache_artifacts in a run that has the same pins and AUTOPATCH_ variables."
         )
-    wrapped(*args, **kwargs)
+    return wrapped(*args, **kwargs)

@@ -210,12 +210,16 @@ def bundle(folder, load=None, **variables):
     if load:
         torch.compiler.load_cache_artifacts(load)
     torch.compile(lambda x: x @ x)(torch.ones(2, 2))
-    return torch.compiler.save_cache_artifacts()[0], torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
+    counters = torch._dynamo.utils.counters
+    hits = max(counters["inductor"]["fxgraph_cache_hit"], counters["aot_autograd"]["autograd_cache_hit"])
+    return torch.compiler.save_cache_artifacts()[0], hits
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("saved_under", ["tune", pytest.param("first", marks=pytest.mark.harmless)])
-def test_a_cache_bundle_that_will_miss_under_a_mode_is_named_with_the_remedy(saved_under, tmp_path, caplog):
+@pytest.mark.parametrize("is_bundled", [False, True])
+def test_a_cache_bundle_that_will_miss_under_a_mode_is_named_with_the_remedy(is_bundled, saved_under, tmp_path, caplog):
+    torch._functorch.config.bundled_autograd_cache = is_bundled
     saved, _ = fork(lambda: bundle(tmp_path / "saver", AUTOPATCH_UNPINNED=saved_under))()
     _, hits = bundle(tmp_path / "loader", saved, AUTOPATCH_UNPINNED="first")
     assert hits == (saved_under == "first")
