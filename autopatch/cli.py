@@ -84,7 +84,7 @@ def _doctor(*, as_json: bool) -> int:
 def _report(paths: list[str], trace_file: str | None, fail_on: list[str], *, as_json: bool) -> int:
     from autopatch.reports import gates, job, job_table, trace
 
-    summary = job.summarise(paths)
+    summary = job.summarise(paths, is_for_gate=bool(fail_on))
     if trace_file is not None:
         trace.write(trace_file, job.files_of(paths))
     _print(json.dumps(summary, indent=2) if as_json else job_table.render(summary))

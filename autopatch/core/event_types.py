@@ -33,6 +33,8 @@ class Event(TypedDict):
 
 def labelled(label: str, name: str) -> str:
     """How logs, tables and traces name a function. The label is the module or function behind a decorator."""
+    if label and "torch/_dynamo/external_utils.py" in name:  # dynamo's own wrapper around a module of torch.nn
+        return label
     return f"{label}: {name}" if label else name
 
 

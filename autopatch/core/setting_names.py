@@ -24,7 +24,7 @@ def split_setting(name: str) -> tuple[str, str]:
         for prefix in (f"{module}.", f"{short}.config.", f"{short}."):
             if name.startswith(prefix) and name != prefix:
                 return module, name.removeprefix(prefix)
-    hint = did_you_mean(name.partition(".")[0], CONFIG_MODULES)
+    hint = did_you_mean(name.partition(".")[0], CONFIG_MODULES) if "." in name else " An example is dynamo.verbose."
     raise ValueError(f"{name!r} is not MODULE.KEY with MODULE one of {', '.join(CONFIG_MODULES)}.{hint}")
 
 

@@ -27,7 +27,8 @@ def log_end(event: Mapping[str, Any]) -> None:
     text = f"{_what(event)} took {seconds:.2f} s {_where(event)}: {ending}; cause: {event['cause']}"
     if event["after_ready"] and _may_warn():
         more = "" if _may_warn_again() else ". For up to a minute, further stalls give no warning"
-        _log(logging.WARNING, f"stall after mark_ready(): {text}{more}", event=event)
+        what = "rejected call" if event["outcome"] == "rejected" else "stall"
+        _log(logging.WARNING, f"{what} after mark_ready(): {text}{more}", event=event)
     elif log.shows_info():
         _log(logging.INFO, text, event=event)
 

@@ -83,10 +83,10 @@ def _patches(patches: list[dict[str, str]], paint: Callable[..., str]) -> Iterat
 
 
 def _probes(probes: list[dict[str, str]], paint: Callable[..., str]) -> Iterator[str]:
-    yield f"{'Probes:':<54}{'off':<8}on"
+    yield "Probes. One that fails only with autopatch off shows a fault that it fixes."
+    yield f"{'':<54}{'off':<8}on"
     for probe in probes:
         yield f"  {probe['title']:<52}{paint(probe['off'], 8)}{paint(probe['on'])}"
-    yield "  A probe that fails with autopatch off shows a fault that autopatch fixes."
     if any(probe["on"] == "skip" for probe in probes):
         yield "  A skipped probe needs a GPU or Triton."
 

@@ -171,7 +171,7 @@ PATCHES = (
     Patch(
         "fullgraph-count",
         "compat",
-        "threads keep off each other's frame count",
+        "fullgraph=True counts frames for each thread",
         on("torch._dynamo.eval_frame"),
         versions.SHARED_FRAME_COUNT,
     ),

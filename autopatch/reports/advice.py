@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from autopatch.core.event_types import labelled
+
 _MODE = re.compile(r"GLOBAL_STATE changed:.*(grad_mode|autocast)|dispatch key set mismatch")
 _SIZE = re.compile(r"(size|stride) mismatch|\.size\(\)\[|\.shape\[")
 _SIZE_ONE = re.compile(r"size mismatch.*(expected 1,|actual 1\b)|\b2 <= \S+\.size\(\)")
@@ -28,7 +30,7 @@ def name_of(row: dict[str, Any]) -> str:
     """A function under the names that its user knows."""
     labels = row["labels"]
     more = f" and {len(labels) - 4} more" if len(labels) > 4 else ""
-    return f"{', '.join(labels[:4])}{more}: {row['function']}" if labels else str(row["function"])
+    return labelled(", ".join(labels[:4]) + more, row["function"])
 
 
 def is_shared_by_layers(row: dict[str, Any]) -> bool:

@@ -54,7 +54,7 @@ class Causes:
             row["processes"].append(place)
         events = [event | {"process": place} for event in _with_waiters(report.get("events", []))]
         for event in events:
-            event["is_warm_up"] = is_marked and not event.get("after_ready")
+            event["is_warm_up"] = not event.get("after_ready") if is_marked else event["cause"] == "first call"
         self._slowest += heapq.nlargest(_MOST_EVENTS, events, key=_stalls_first)
         self._unseen.update((entry["name"], entry) for entry in report.get("unseen_settings", ()))
         self._serial.update((entry["kernel"], entry) for entry in report.get("serial_compiles", ()))
@@ -112,7 +112,7 @@ def _with_waiters(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for event in sorted(events, key=lambda event: event["start"]):
         if event["outcome"] == "shared" and event["name"] in latest:
             latest[event["name"]]["waiters"].append(event["thread"])
-        else:
+        elif event["outcome"] != "rejected":  # that call raised at once
             merged.append(event | {"waiters": []})
             if event["outcome"] == "compiled":
                 latest[event["name"]] = merged[-1]

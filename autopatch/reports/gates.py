@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from autopatch.core.errors import AutopatchError
+
 NAMES = ("stall", "limit", "failure")
 
 
@@ -18,6 +20,16 @@ def stalls_in(report: dict[str, Any]) -> int:
     recompiles = sum(max(0, function["compiles"] - 1) for function in report["functions"])
     retunings = sum(max(0, kernel["tuned"] - 1) for kernel in report["kernels"] if "inductor:" not in kernel["kernel"])
     return int(recompiles + retunings)
+
+
+def require_compiles(path: str, report: dict[str, Any]) -> None:
+    """A gate must not pass just because nothing has recorded the compiles."""
+    for patch in report.get("patches", ()):
+        if patch["name"] == "limit-report" and patch["state"] in ("disabled", "declined"):
+            raise AutopatchError(
+                f"--fail-on cannot judge {path}, because that process did not record its compiles. "
+                f"The patch limit-report was {patch['state']}: {patch['reason']}"
+            )
 
 
 def failed(job: dict[str, Any], gates: list[str]) -> Iterator[str]:

@@ -83,10 +83,13 @@ def files_of(paths: list[str]) -> list[str]:
     return list({os.path.realpath(path): path for path in files}.values())
 
 
-def summarise(paths: list[str]) -> dict[str, Any]:
+def summarise(paths: list[str], *, is_for_gate: bool = False) -> dict[str, Any]:
     job = _Job()
     for path in files_of(paths):
-        job.add(path, read(path))
+        report = read(path)
+        if is_for_gate:
+            gates.require_compiles(path, report)
+        job.add(path, report)
     everyone = range(len(job.processes))
     for by_value in job.settings.values():
         if others := sorted(set(everyone).difference(*by_value.values())):

@@ -26,9 +26,9 @@ def _totals(job: dict[str, Any]) -> Iterator[str]:
     yield "Compiling: " + ("not recorded" if job["compile_seconds"] is None else _spent(job, "compile_seconds"))
     yield "Tuning:    " + _spent(job, "tuning_seconds")
     marked = sum(process["ready_at"] is not None for process in job["processes"])
-    meaning = "after mark_ready()" if marked else "recompiles and second tunings; no process called mark_ready()"
+    meaning = "after mark_ready()" if marked else "mark_ready() was never called, so each recompile and repeated tuning"
     if 0 < marked < len(job["processes"]):
-        meaning += ", or recompiles and second tunings in the processes that did not call it"
+        meaning += ", or recompiles and repeated tunings in the processes that did not call it"
     yield f"Stalls:    {job['stalls']} ({meaning})"
 
 
@@ -42,10 +42,11 @@ def _running(job: dict[str, Any]) -> Iterator[str]:
 
 def _not_compiled(job: dict[str, Any]) -> Iterator[str]:
     if job["not_compiled"]:
-        yield from ("", "Not running compiled:")
+        yield from ("", "Failed, rejected or skipped compiles:")
     for row in job["not_compiled"][: 2 * _MOST_ROWS]:
         times = f" {row['count']} times" if row["count"] > 1 else ""
-        what = "is skipped, and runs eagerly" if row["outcome"] == "skipped" else f"failed{times}"
+        whats = {"skipped": "is skipped, and runs eagerly", "rejected": f"had a call rejected{times}"}
+        what = whats.get(row["outcome"], f"failed{times}")
         yield f"  {labelled(row['label'], row['function'])} {what}, in {_who(job['processes'], row['processes'])}"
         yield f"    {row['reason']}"
     if len(job["not_compiled"]) > 2 * _MOST_ROWS:
@@ -149,7 +150,7 @@ def _next_steps(job: dict[str, Any]) -> Iterator[str]:
         yield from ("", "Next time, set:")
         yield from (f"  {name}={shlex.quote(value)}" for name, value in job["variables"].items())
     elif not (job["advice"] or job["not_compiled"] or job["limit_hits"]):
-        yield from ("", "No variable to set next time.")
+        yield from ("", "Nothing to change.")
 
 
 def _short(guard: str) -> str:
@@ -157,6 +158,8 @@ def _short(guard: str) -> str:
 
 
 def _spent(job: dict[str, Any], field: str) -> str:
+    if len(job["processes"]) == 1:
+        return f"{job[field]:.1f} s"
     most = max(process[field] or 0 for process in job["processes"])
     return f"{job[field]:.1f} s in all, at most {most:.1f} s in one process"
 

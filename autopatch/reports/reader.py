@@ -40,6 +40,7 @@ _SHAPE: dict[str, Any] = {
     "ready_at?": _Number((int, float, type(None)), 0, 1e11),
     "stalls?": _COUNT,
     "compile_seconds?": _SECONDS,
+    "patches?": [{"name": str, "state": str, "reason": str}],
     "settings": [{"name": str, "value": _SCALAR}],
     "functions": [
         {

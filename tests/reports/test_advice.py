@@ -36,7 +36,7 @@ def assert_advice_works(words, before, after):
     assert stalls > 0
     assert stalls_after == 0
     assert [words in row["advice"] for row in summary["advice"]] == [True], text
-    assert words in text and "No variable to set" not in text
+    assert words in text and "Nothing to change" not in text
     return summary
 
 

@@ -83,7 +83,14 @@ def test_an_early_report_opens_without_torch(tmp_path, encoding):
     table = python(
         f"import sys, autopatch.cli as c; c.main(['report', {str(path)!r}]); assert 'torch' not in sys.modules"
     )
-    for fact in ("Compiling: not recorded", "1.5 s in all", "in pid 41", "7\\x1b[2J", "a.gone", "RECOMPILE_LIMIT=64"):
+    for fact in (
+        "Compiling: not recorded",
+        "Tuning:    1.5 s",
+        "in pid 41",
+        "7\\x1b[2J",
+        "a.gone",
+        "RECOMPILE_LIMIT=64",
+    ):
         assert fact in table.stdout
 
 

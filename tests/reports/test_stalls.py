@@ -96,6 +96,40 @@ def test_a_call_that_the_stance_rejects_is_recorded():
     assert [event["outcome"] for event in events] == ["compiled", "rejected"]
 
 
+def test_a_rejected_call_has_one_cause_and_is_nowhere_called_a_stall(tmp_path, caplog, capsys):
+    function = call_with(2, 4, "ready")
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="Detected recompile"):
+        function(torch.ones(3))
+    assert ["rejected call after mark_ready()" in message for message in messages(caplog)] == [True]
+    assert "\n" not in autopatch.report()["events"][-1]["cause"]
+    text = report_text(tmp_path, capsys)
+    assert "had a call rejected" in text
+    assert "Longest stalls" not in text
+
+
+def report_text(folder, capsys):
+    (folder / "report.json").write_text(json.dumps(autopatch.report()))
+    assert cli.main(["report", str(folder)]) == 0
+    return capsys.readouterr().out
+
+
+def test_with_no_mark_the_longest_stalls_leave_out_first_calls_as_the_count_does(tmp_path, capsys):
+    torch.compile(layer := torch.nn.Linear(2, 2), backend="eager", dynamic=False)(torch.ones(2))
+    torch.compile(layer, backend="eager", dynamic=False)(torch.ones(3, 2))
+    before, _, after = report_text(tmp_path, capsys).partition("Longest steps of the warm-up:")
+    assert "Stalls:    1 " in before
+    assert before.count("compile of Linear; cause:") == 1
+    assert "compile of Linear; cause: first call" in after
+
+
+def test_a_gate_does_not_pass_a_process_that_recorded_no_compiles(tmp_path, capsys):
+    restart(AUTOPATCH_DISABLE="limit-report")
+    call_with("ready", 2)
+    report_text(tmp_path, capsys)
+    assert cli.main(["report", "--fail-on", "stall", str(tmp_path)]) == 1
+    assert "limit-report was disabled" in capsys.readouterr().err
+
+
 def failing():
     with contextlib.suppress(Exception):
         call_with(2, backend=Backend(lambda: 1 / 0))

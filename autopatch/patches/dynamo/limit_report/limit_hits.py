@@ -52,7 +52,7 @@ def _how_to_raise(variable: str, in_force: Explanation) -> str:
     if variable in options.changed_variables():
         return f"{variable} is {value} by now, but that came too late. Set it before torch is imported."
     if in_force.rule in ("default", "variable"):
-        return f"To raise the limit, set {variable}." + (f" It needs more than its present {value}." if value else "")
+        return f"To raise the limit, set {variable}." + (f" It must be higher than {value}." if value else "")
     if value:
         return f"That code outranks {variable}={value}. Drop it, or raise the limit there."
     return f"To raise the limit, set {variable} and drop that code, which outranks it."

@@ -27,7 +27,8 @@ def _noting(reject: Callable[..., Any]) -> Any:
             return frames.as_called_by(sys._getframe(1), reject)(frame, *args, **kwargs)
         except RuntimeError as error:
             if str(error).startswith(_MESSAGE):
-                cause = events.first_guard(str(error).partition("guard failure(s):\n")[2].strip().removeprefix("- "))
+                failures = str(error).partition("guard failure(s):")[2].split("\n    - ")[1:]  # one for each entry
+                cause = events.first_guard(failures[0] if failures else "")
                 name = events.function_name(frame.f_code)
                 events.add("compile", name, 0.0, cause, "rejected", reason="the stance is fail_on_recompile")
             raise
