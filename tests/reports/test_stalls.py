@@ -122,6 +122,7 @@ def test_with_no_mark_the_longest_stalls_leave_out_first_calls_as_the_count_does
     assert "compile of Linear; cause: first call" in after
 
 
+@pytest.mark.harmless
 def test_a_gate_does_not_pass_a_process_that_recorded_no_compiles(tmp_path, capsys):
     restart(AUTOPATCH_DISABLE="limit-report")
     call_with("ready", 2)
@@ -152,7 +153,7 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("job", [pytest.param(job, marks=[] if JOBS[job][1] else pytest.mark.harmless) for job in JOBS])
+@pytest.mark.parametrize("job", JOBS)
 def test_each_gate_fails_for_its_own_cause_alone(job, tmp_path):
     work, failing_gates = JOBS[job]
     (tmp_path / "report.json").write_text(json.dumps(fork(lambda: (work(), autopatch.report())[1])()))
