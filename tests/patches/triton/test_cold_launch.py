@@ -266,7 +266,14 @@ def test_a_tuner_can_be_copied_and_is_freed():
 @pytest.mark.on_stock(TUNER_RACE)
 def test_a_real_kernel_through_heuristics_with_restore_value():
     import sample_kernels
+    from triton.runtime.interpreter import GridExecutor
 
+    def launch_alone(*args, interpret=GridExecutor.__call__, **kwargs):
+        """Triton's interpreter patches `tl` for the whole process, so it can run only one kernel at a time."""
+        with device:
+            return interpret(*args, **kwargs)
+
+    device, GridExecutor.__call__ = threading.Lock(), launch_alone
     pause = Pause()
     stepped = triton.heuristics({"STEP": lambda arguments: pause(1)})(sample_kernels.bump)
     configs = [triton.Config({"B": block}) for block in (16, 32)]
