@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -64,6 +65,14 @@ def calling_from(frame: FrameType) -> Callable[..., Any]:
 
 
 _CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+
+
+_make_token = ContextVar[None]("autopatch.token").set
+
+
+def running_context() -> Context:
+    """Python offers only copies of the running context. But a token refers first of all to the context that made it."""
+    return gc.get_referents(_make_token(None))[0]  # type: ignore[no-any-return]
 
 
 class PassesForContextVar:

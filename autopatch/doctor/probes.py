@@ -101,24 +101,13 @@ def patch_goes_with_task() -> bool:
         return bool(start(lambda: config.recompile_limit).result() == 5)
 
 
-@probe("A worker's limit goes with its function", "settings-compile")
-def limit_goes_with_function() -> bool:
-    import torch
+@probe("A limit that a worker raises is for everyone", "settings-store")
+def raised_limit() -> bool:
     from torch._dynamo import config
 
-    seen = []
-
-    def backend(graph: Any, _: Any) -> Any:
-        seen.append(config.recompile_limit)
-        return graph.forward
-
-    def load() -> Any:
-        config.recompile_limit = 33
-        return compiled(backend)
-
     config.recompile_limit = 8
-    start(start(load).result(), torch.ones(2)).result()
-    return seen == [33]
+    start(setattr, config, "recompile_limit", 33).result()
+    return bool(start(lambda: config.recompile_limit).result() == 33)
 
 
 @probe("A limit from the environment holds on a thread", "settings-env")

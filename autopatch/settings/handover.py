@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .store import Block, Frozen, Override, Overrides, View, current, set_view, shared_as_seen, still_in_force
+from .store import shared_as_seen
+from .views import Block, Frozen, Override, Overrides, View, current, set_view, still_in_force
 
 
 def for_thread(view: View) -> View:
     """Make a new thread's view. It has each override of its starter, until that override's block ends."""
     inherited = view.inherited
-    if view.task is not None:  # the task keeps them beyond their blocks, and so does a thread of the task's
+    # A pool task keeps its submitter's patched values after that `patch` block ends.
+    # A thread that the task starts keeps them until the task ends.
+    if view.task is not None:
         inherited = {setting: _until_task_ends(override, view.task) for setting, override in inherited.items()}
-    return View({}, inherited | view.own if inherited else view.own, view.frozen, None)
+    every = inherited | view.own
+    return View({}, {setting: one for setting, one in every.items() if one.reaches_threads}, view.frozen, None)
 
 
 def _until_task_ends(override: Override, task: Block) -> Override:
@@ -52,14 +56,10 @@ def run_task(
         del task, args, kwargs  # or a stored exception's traceback would keep them alive
 
 
-def run_compile(carried: Overrides, compile_it: Callable[[], Any]) -> Any:
-    """Run a compile with one fixed set of values. The function's own limits, `carried`, rank below shared values."""
+def run_compile(compile_it: Callable[[], Any]) -> Any:
+    """Run a compile with one fixed set of values."""
     before = current.get()
-    overrides = {setting: found for setting in shared_as_seen(before).copy() if (found := setting.shared_in(before))}
-    for setting, override in carried.items():
-        if setting not in overrides or overrides[setting].kind == "default":
-            overrides[setting] = override
-    frozen = Frozen(overrides)
+    frozen = Frozen(shared_as_seen(before).copy())
     task = Block()
     try:
         current.set(View(before.own, _inherited_now(before), frozen, task))

@@ -1,99 +1,54 @@
-"""What a context reads for a setting, and where an assignment goes. Knows nothing of torch.
-
-The main thread's assignments are in one dict, `shared`. All else that a context sees is in one ContextVar, `current`.
-Neither a View nor its dicts change once they are set, so a copied context keeps its values, as on stock.
-"""
+"""What a context reads for a setting, and where an assignment goes. docs/settings.md has the rules."""
 
 from __future__ import annotations
 
-import os
-import threading
+import copy
+import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
-from itertools import count
-from typing import Any, Literal
+from contextvars import Context, ContextVar
+from typing import Any
 
-from autopatch.core import options
-from autopatch.core.locks import after_fork
+from autopatch.core.unsafe import running_context
 
-# "default" is a shared value that was changed back. "function" is a limit that came with a compiled function.
-Kind = Literal["assigned", "patch", "torch", "function", "default"]
-_NOTHING: Any = object()
-_next_number = count().__next__
+from . import contexts
+from .raised_limits import RaisedLimit
+from .views import (
+    EMPTY,
+    NOTHING,
+    Before,
+    Block,
+    Override,
+    Overrides,
+    View,
+    current,
+    end_block,
+    is_in_open_patch,
+    next_number,
+    replaced,
+    set_view,
+    still_in_force,
+)
 
-
-class Block:
-    """How long some overrides last in the threads that inherit them: a patch, a pool task, or a write by torch."""
-
-    __slots__ = ("has_ended", "patch", "replaced")
-
-    def __init__(self, patch: Callable[[], object] | None = None) -> None:
-        self.has_ended = False
-        self.patch = patch  # a weak reference. Once that patch is gone, nothing will end the block
-        self.replaced: dict[Setting, Override | None] = {}  # the overrides that the context had before the block
-
-
-class Override:
-    __slots__ = ("below", "block", "covered", "draft", "kind", "origin", "until", "value")
-
-    def __init__(
-        self,
-        value: Any,
-        kind: Kind,
-        origin: Any,
-        block: Block | None = None,
-        below: Override | None = None,
-        draft: Any = None,
-    ) -> None:
-        self.value = value
-        self.kind = kind
-        self.origin = origin  # its text is str(origin)
-        self.block = block
-        self.below = below  # what others read once the block has ended, or while this is a draft
-        self.draft = draft  # see tasks.py
-        self.covered = _NOTHING  # what the context read before. Assigning that again removes the override
-        self.until = _NOTHING  # if set, the override holds only while this is the shared one
-
-
-Overrides = dict["Setting", Override]
-
-
-class Frozen:
-    """A copy of `shared` for one compile. The compile's end empties it for every thread that it has reached."""
-
-    __slots__ = ("overrides",)
-
-    def __init__(self, overrides: Overrides) -> None:
-        self.overrides: Overrides | None = overrides
-
-
-class View:
-    __slots__ = ("frozen", "inherited", "number", "own", "task")
-
-    def __init__(self, own: Overrides, inherited: Overrides, frozen: Frozen | None, task: Block | None) -> None:
-        self.number = _next_number()
-        self.own = own
-        self.inherited = inherited  # from whoever started this thread or submitted this task
-        self.frozen = frozen
-        self.task = task  # set in a pool task or compile, which keeps inherited values after their block ends
-
-
-EMPTY = View({}, {}, None, None)
-current: ContextVar[View] = ContextVar("autopatch.settings", default=EMPTY)
-shared: Overrides = {}
-_shared_number = _next_number()  # it changes whenever `shared` does
-_with_drafts: set[Setting] = set()
+shared: Overrides = {}  # what a context reads unless it has or inherits an override
+_shared_number = next_number()  # it changes whenever `shared` does
 _get_view = current.get
+
+# A weak reference to the context that read a setting, and the override that it found if that was not its own.
+Read = tuple[Callable[[], Context | None], Override | None]
+_NEVER_READ: Read = type(None), None
 
 
 class Setting:
-    __slots__ = ("base", "has_drafts", "shared_value")
+    __slots__ = ("_for_all", "base", "is_raised", "last_read", "raised", "shared_value")
 
-    def __init__(self, base: Any) -> None:
+    def __init__(self, base: Any, *, is_limit: bool = False) -> None:
         self.base = base  # what a context reads when nothing is set
+        self.raised = RaisedLimit(self._publish) if is_limit else None
+        self.last_read: ContextVar[Read] = ContextVar("autopatch.last_read", default=_NEVER_READ)
+        self._for_all: Override | None = None  # the latest shared assignment
         # These two repeat what `shared` has, to save the commonest read a lookup.
         self.shared_value = base
-        self.has_drafts = False
+        self.is_raised = False
 
     def read(self) -> Any:
         return self.read_in(_get_view())
@@ -103,66 +58,107 @@ class Setting:
         return self.base if found is None else found.value
 
     def find(self, view: View) -> Override | None:
-        """The context's own override, else the inherited one, else the shared one."""
+        """Return the context's own override, else the inherited one, else the shared one."""
         own = view.own.get(self)
-        if own is not None and own.until is _NOTHING:
+        if own is not None and own.until is NOTHING:
             return own
-        everyones = self.shared_in(view)
+        everyones = shared_as_seen(view).get(self)
         for override in (own, self.inherited_in(view)):
-            if override is not None and (override.until is _NOTHING or override.until is everyones):
+            if override is not None and (override.until is NOTHING or override.until is everyones):
                 return override
         return everyones
-
-    def shared_in(self, view: View) -> Override | None:
-        override = shared_as_seen(view).get(self)
-        while override is not None and override.draft is not None and _thread.is_main and override.draft.is_open():
-            override = override.below
-        return override
 
     def inherited_in(self, view: View) -> Override | None:
         override = view.inherited.get(self)
         return still_in_force(override) if view.task is None else override
 
-    def assign(self, value: Any, origin: Any) -> None:
-        """Handle an assignment by the user's code."""
+    def assign(self, value: Any, origin: Any) -> bool:
+        """Handle an assignment by the user's code. Return False if it stays with this thread or task."""
         view = _get_view()
         own = view.own.get(self)
         if own is not None and is_in_open_patch(own):  # so it ends with that patch
             self.set_own(Override(value, "patch", origin, own.block, own.below))
-        elif assignments_are_shared():
-            self._assign_for_all(view, value, origin)
-        else:
-            self._assign_privately(view, own, value, origin)
-
-    def _assign_for_all(self, view: View, value: Any, origin: Any) -> None:
-        previous = shared.get(self)
-        if previous is not None and previous.kind == "assigned" and self.same(value, self.base):
-            new = Override(self.base, "default", origin)
-        else:
-            new = Override(value, "assigned", origin)
-        self.share(new)
-        if view is not EMPTY:  # a context always reads what it assigned
-            shared_as_seen(view)[self] = new
-            set_view(_with(view.own, self, None), _with(view.inherited, self, None), view.frozen, view.task)
-
-    def _assign_privately(self, view: View, own: Override | None, value: Any, origin: Any) -> None:
+            return False
+        context = running_context()
         new = Override(value, "assigned", origin)
-        has_override = own is not None and own.kind == "assigned" and own.until is _NOTHING
-        covered = own.covered if own is not None and has_override else self.read_in(view)
-        if not self.same(value, covered):
-            new.covered = covered
-        elif not self.same(value, self.read_in(view)):  # the worker is restoring a value that it had saved
-            without = View(_with(view.own, self, None), view.inherited, view.frozen, view.task)
-            if self.same(value, self.read_in(without)):
-                self.set_own(None)
-                return
-            new.until = shared.get(self)  # the saved value is out of date by now
-        self.set_own(new)
+        is_task = contexts.is_task(context)
+        has_read = self.last_read.get()[0]() is context
+        # A task that has read the setting may be about to restore it, so no other task may save its value meanwhile.
+        is_shared = not has_read if is_task else contexts.counts_as_main_thread()
+        if is_shared:
+            self._assign_for_all(view, context, new, is_task)
+        else:
+            self._assign_privately(view, context, new, is_task)
+        return is_shared
+
+    def _assign_for_all(self, view: View, context: Context, new: Override, is_task: bool) -> None:
+        previous = self._for_all
+        if previous is not None and previous.kind == "assigned":
+            new.before = None if is_task else previous.before
+            if new.before is not None and self.same(new.value, new.before.saved):
+                new.value = self.base
+            if self.same(new.value, self.base) and not self.same(new.value, previous.value):
+                new.kind = "default"
+        elif self.is_raised and not is_task:  # the main thread may have saved a limit that is raised for a moment
+            new.before = self._before(view, context, new.value)
+        new.reaches_threads = False  # they read it as the shared value, and so they follow later assignments
+        self.share(new)
+        if view is not EMPTY or is_task:  # a context always reads what it has assigned
+            if (frozen := shared_as_seen(view)) is not shared:
+                frozen[self] = new
+            own = replaced(view.own, self, new if is_task else None)
+            set_view(own, replaced(view.inherited, self, None), view.frozen, view.task)
+
+    def _assign_privately(self, view: View, context: Context, new: Override, is_task: bool) -> None:
+        own = view.own.get(self)
+        before = None if own is None else own.before
+        if before is not None and before.context() is context:
+            is_restore = self.same(new.value, before.saved) or self.same(new.value, before.value)
+        else:
+            before = self._before(view, context, new.value)
+            is_restore = False
+        if not is_restore:
+            new.before = before
+            self.set_own(new)
+        elif is_task:  # it goes on reading what it has assigned, as on stock
+            new.reaches_threads = False
+            self.set_own(new)
+        else:
+            self._restore_on_worker(before, new)
+        if self.raised is not None:
+            raises = not is_restore and _is_higher(new.value, before.limit, self.meaning(self.base))
+            self.raised.set(context, Override(new.value, "raised", new.origin) if raises else None)
+
+    def _before(self, view: View, context: Context, value: Any) -> Before:
+        """Note what the context has now, as it begins to assign this setting."""
+        found = self.find(view)
+        now = self.meaning(self.base if found is None else found.value)
+        reader, seen = self.last_read.get()
+        saved = seen.value if seen is not None and seen.kind != "default" and reader() is context else NOTHING
+        self.last_read.set((reader, None))  # one read saves the value for one restore
+        own = copy.copy(view.own.get(self))
+        if own is not None:
+            own.before = None  # or a chain of copied contexts would keep all of their values alive
+        return Before(
+            context=weakref.ref(context),
+            own=own,
+            value=NOTHING if self.same(value, now) else now,
+            saved=saved,
+            limit=0 if found is None or found.kind == "raised" else now,
+        )
+
+    def _restore_on_worker(self, before: Before, new: Override) -> None:
+        """The worker follows the main thread again, so it does not keep a value that was set only for a moment."""
+        self.set_own(before.own)
+        if not self.same(new.value, before.saved) and not self.same(new.value, self.read()):
+            # Stock would give it this value too. So it keeps that until the shared value changes again.
+            new.until = shared.get(self)
+            self.set_own(new)
 
     def assign_for_torch(self, value: Any) -> None:
         """Handle a write by torch's own code. It is never shared, and lasts until torch writes the old value back."""
         view = _get_view()
-        before = self.read_in(view)
+        before = self.meaning(self.read_in(view))
         if self.same(value, before):
             return
         own = view.own.get(self)
@@ -181,42 +177,51 @@ class Setting:
 
     def share(self, new: Override | None) -> None:
         """Set the value for every thread, or take it back."""
+        self._for_all = new
+        self._publish()
+
+    def _publish(self) -> None:
         global _shared_number
-        value = self.base if new is None else new.value
-        number = _next_number()
-        has_drafts = new is not None and new.draft is not None
-        if has_drafts:
-            _with_drafts.add(self)
-        # No call stands between these writes, so neither a signal nor another thread can come between them.
-        if new is not None:
-            shared[self] = new
-        elif self in shared:
-            del shared[self]
-        self.shared_value = value
-        self.has_drafts = has_drafts
-        _shared_number = number
-        if not has_drafts:
-            _with_drafts.discard(self)
+        while True:
+            new = self._everyones()
+            value = self.base if new is None else new.value
+            number = next_number()
+            # No call stands between these writes, so neither a signal nor another thread can come between them.
+            if new is not None:
+                shared[self] = new
+            elif self in shared:
+                del shared[self]
+            self.shared_value = value
+            self.is_raised = new is not None and new.kind == "raised"
+            _shared_number = number
+            if new is self._everyones():  # or else another thread has changed it meanwhile
+                return
+
+    def _everyones(self) -> Override | None:
+        assigned = self._for_all
+        if self.raised is None or (assigned is not None and assigned.kind == "assigned"):
+            return assigned
+        return self.raised.highest or assigned
 
     def clear(self) -> None:
         """Take back this context's assignment."""
-        if assignments_are_shared():
+        if contexts.counts_as_main_thread():
             self.share(None)
         self.set_own(None)
 
     def set_own(self, new: Override | None) -> None:
         view = _get_view()
-        set_view(_with(view.own, self, new), view.inherited, view.frozen, view.task)
+        set_view(replaced(view.own, self, new), view.inherited, view.frozen, view.task)
 
     def assignment_in(self, view: View) -> Override | None:
-        """The worker's assignment that the context has or inherited, beneath any patch."""
+        """Return the assignment that the context has or inherited, beneath any patch."""
         override = view.own.get(self) or view.inherited.get(self)
         while override is not None and override.block is not None:
             override = override.below
-        return override if override is not None and override.until is _NOTHING else None
+        return override if override is not None and override.until is NOTHING else None
 
     def meaning(self, value: Any) -> Any:
-        """The value that a reader would end up with. It differs only where `base` is a placeholder."""
+        """Return the value that a reader would end up with. It differs only where `base` is a placeholder."""
         return value
 
     def same(self, left: Any, right: Any) -> bool:
@@ -226,29 +231,8 @@ class Setting:
         return left is right or (type(left) is type(right) and isinstance(left, (int, float, str)) and left == right)
 
 
-def begin_block(block: Block, values: dict[Setting, Any], origin: Any) -> None:
-    view = _get_view()
-    own = view.own.copy()
-    for setting, value in values.items():
-        below = block.replaced[setting] = own.get(setting)
-        if below is None and view.inherited:
-            below = setting.inherited_in(view)
-        if below is not None:
-            _skip_ended_blocks(below)
-        own[setting] = Override(value, "patch", origin, block, below)
-    current.set(View(own, view.inherited, view.frozen, view.task))
-
-
-def end_block(block: Block) -> None:
-    block.has_ended = True
-    view = _get_view()
-    own = view.own.copy()
-    for setting, replaced in block.replaced.items():
-        if replaced is None:
-            own.pop(setting, None)
-        else:
-            own[setting] = replaced
-    set_view(own, view.inherited, view.frozen, view.task)
+def _is_higher(value: Any, *others: Any) -> bool:
+    return all(isinstance(number, (int, float)) for number in (value, *others)) and bool(value > max(others))
 
 
 def shared_as_seen(view: View) -> Overrides:
@@ -259,59 +243,8 @@ def shared_as_seen(view: View) -> Overrides:
 def fingerprint() -> object:
     """Return an object that stays equal only as long as this context reads the same values."""
     view = _get_view()
-    if view is EMPTY and not _with_drafts:
+    if view is EMPTY:
         return _shared_number
     # Another thread's block, compile or task can end while `view` and `shared` stay as they are.
     inherited = [id(still_in_force(override)) for override in view.inherited.values()] if view.inherited else None
-    drafts = [id(setting.shared_in(view)) for setting in _with_drafts.copy()] if _with_drafts else None
-    return _shared_number, view.number, view.frozen and view.frozen.overrides is None, inherited, drafts
-
-
-def is_in_open_patch(override: Override) -> bool:
-    block = override.block
-    return block is not None and not block.has_ended and block.patch is not None and block.patch() is not None
-
-
-def still_in_force(override: Override | None) -> Override | None:
-    while override is not None and override.block is not None and override.block.has_ended:
-        override = override.below
-    return override
-
-
-def _skip_ended_blocks(override: Override | None) -> None:
-    """Otherwise a chain of threads, each started inside a patch, would keep all of its ancestors' values alive."""
-    while override is not None:
-        override.below = still_in_force(override.below)
-        override = override.below
-
-
-def set_view(own: Overrides, inherited: Overrides, frozen: Frozen | None, task: Block | None) -> None:
-    # EMPTY keeps a context on the fast paths once its last patch has ended.
-    current.set(View(own, inherited, frozen, task) if own or inherited or frozen or task else EMPTY)
-
-
-def _with(overrides: Overrides, setting: Setting, new: Override | None) -> Overrides:
-    changed = overrides.copy()
-    if new is None:
-        changed.pop(setting, None)
-    else:
-        changed[setting] = new
-    return changed
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        # By native id, since gevent gives each greenlet its own ident. After a fork, only the process id is current.
-        self.is_main = threading.get_native_id() in (threading.main_thread().native_id, os.getpid())
-
-
-_thread = _Thread()
-after_fork(_thread.__init__)  # type: ignore[misc]
-
-
-def is_main_thread() -> bool:
-    return _thread.is_main
-
-
-def assignments_are_shared() -> bool:
-    return _thread.is_main or options.current.share == "all"
+    return _shared_number, view.number, view.frozen and view.frozen.overrides is None, inherited

@@ -77,7 +77,7 @@ def test_explain_names_each_rule():
     assert str(autopatch.explain("dynamo.cache_size_limit")) == f"{LIMIT} = 20, set by AUTOPATCH_RECOMPILE_LIMIT"
     backend = Backend(rule)
     on_thread(lambda: (assign(25), torch.compile(new_function(), backend=backend))[1])(torch.ones(1))
-    assert backend.seen == [(25, "function")]
+    assert backend.seen == [(25, "raised")]
     assign(30)
     assert on_thread(rule) == (30, "shared")
     assert autopatch.explain(LIMIT).origin == f"{__file__}:{assign.__code__.co_firstlineno + 1} on thread MainThread"
@@ -125,9 +125,9 @@ def test_a_quiet_process_reports_no_setting():
 @per_context
 @pytest.mark.on_stock(NOTHING_REPORTED)
 def test_the_report_shows_other_threads_assignments():
-    on_thread(assign, 33, name="loader")
+    on_thread(assign, 3, name="loader")
     (setting,) = autopatch.report()["settings"]
-    assert setting["value"] == 33
+    assert setting["value"] == 3
     assert setting["rule"] == "other thread"
     assert setting["origin"].split()[-1] == "loader"
 

@@ -1,4 +1,7 @@
-"""Random assignments, patches, thread starts and pool tasks, on real threads and on a plain model of the rules."""
+"""Random assignments, patches, thread starts and pool tasks, on real threads and on a plain model of the rules.
+
+The values are negative, so that no limit is raised. test_generated_actors.py has raised limits.
+"""
 
 import itertools
 import queue
@@ -69,7 +72,7 @@ def save_assign_restore(key, value):
 @per_context
 @pytest.mark.parametrize("seed", range(12))
 def test_real_threads_agree_with_the_model(seed):
-    rng, values, shared = random.Random(seed), itertools.count(1000), dict(DEFAULTS)
+    rng, values, shared = random.Random(seed), itertools.count(-1, -1), dict(DEFAULTS)
     main = Actor(shared)
     main.is_main = True
     actors, history = [main], []

@@ -136,7 +136,7 @@ def test_autograd_engine_thread_sees_the_main_thread():
 
 @pytest.mark.parametrize("elsewhere", INHERITORS)
 def test_a_worker_reaches_what_it_starts_but_not_its_parent_or_siblings(elsewhere):
-    assert on_thread(lambda: (assign(33), limit(), elsewhere(limit))[1:]) == (33, 33)
+    assert on_thread(lambda: (assign(3), limit(), elsewhere(limit))[1:]) == (3, 3)
     assert limit() == 8
     assert elsewhere(limit) == 8
 
@@ -430,3 +430,59 @@ def test_the_main_threads_way_to_map_a_checkpoint_does_not_reach_a_worker(tmp_pa
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
         worker(load_and_edit)
     assert torch.load(tmp_path / "weights").tolist() == [1] * 4
+
+
+def replace_by_assignment(name, variable):
+    setattr(inductor, name, variable)
+
+
+def replace_in_the_dict(name, variable):
+    vars(inductor)[name] = variable
+
+
+@pytest.mark.skipif(TORCH < (2, 13), reason="torch 2.12 has no such variables")
+@pytest.mark.parametrize("replace", [replace_by_assignment, replace_in_the_dict])
+def test_cache_keys_follow_after_a_library_has_renewed_torchs_cache_variables(replace):
+    def keys():
+        return inductor.get_hash(), inductor.save_config_portable(readonly_values=True)["max_autotune"]
+
+    for name in ("_hash_dirty_var", "_hash_cache_var", "_get_dict_dirty_keys_var", "_get_dict_cache_var"):
+        replace(name, contextvars.ContextVar(name, default=True if name == "_hash_dirty_var" else None))
+    worker = started_pool()
+    before = worker(keys)
+    inductor.max_autotune = True
+    assert worker(keys) == keys() != before
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("values", [[64, 64], [64, 8], [8]])
+def test_beside_a_library_that_copies_assignments_into_the_default(values):
+    def assign_and_copy(value):
+        assign(value)
+        dynamo._config["recompile_limit"].default = value
+
+    for value in values:
+        assign_and_copy(value)
+    on_thread(assign_and_copy, 2)
+    assert limit() == values[-1]
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("workers_value", [2, 5, 8])
+@pytest.mark.parametrize("main_restores_at", [1, 2, 3])
+def test_a_worker_does_not_keep_a_value_that_the_main_thread_set_for_a_moment(workers_value, main_restores_at):
+    worker = started_pool()
+    assign(5)
+    saved = worker(limit)
+    steps = [lambda: worker(assign, workers_value), lambda: worker(assign, saved)]
+    steps.insert(main_restores_at - 1, lambda: assign(8))
+    for step in steps:
+        step()
+    assert (limit(), worker(limit)) == (8, 8)
+
+
+@pytest.mark.harmless
+def test_a_worker_that_has_saved_nothing_reads_back_what_it_assigns():
+    worker = started_pool()
+    assign(3), worker(assign, 5), assign(5), worker(assign, 3)
+    assert worker(limit) == 3

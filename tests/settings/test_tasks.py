@@ -4,9 +4,11 @@ import asyncio
 import contextvars
 import itertools
 import pickle
+import queue
+import threading
 
 import pytest
-from support import on_thread
+from support import LONG, on_thread, python
 from torch._dynamo import config
 from torch_support import per_context
 
@@ -45,7 +47,7 @@ def save_assign_restore(value):
 
 
 @pytest.mark.harmless
-@pytest.mark.parametrize("values", [(5, 5), (5, 6), (8, 5)])
+@pytest.mark.parametrize("values", [(5, 5), (5, 6), (8, 5), (64, 64), (64, 5), (64, 32)])
 def test_after_all_have_restored_in_any_order_the_value_is_what_it_was(values):
     for order in set(itertools.permutations([0, 0, 0, 1, 1, 1])):
         asyncio.run(take_turns(order, *map(save_assign_restore, values)))
@@ -53,7 +55,7 @@ def test_after_all_have_restored_in_any_order_the_value_is_what_it_was(values):
         assert on_thread(limit) == 8, order
 
 
-def test_other_threads_see_the_passing_value_and_a_restore_undoes_no_other_assignment():
+def test_nobody_else_sees_the_passing_value_and_a_restore_undoes_no_other_assignment():
     def assign_and_look():
         seen.append(on_thread(lambda: contextvars.Context().run(limit)))
         config.recompile_limit = 84
@@ -61,7 +63,7 @@ def test_other_threads_see_the_passing_value_and_a_restore_undoes_no_other_assig
 
     seen = []
     asyncio.run(take_turns([0, 0, 1, 0], save_assign_restore(5), assign_and_look()))
-    assert seen == [5]
+    assert seen == [8]
     assert limit() == 84
 
 
@@ -75,7 +77,7 @@ def test_a_plain_assignment_reaches_other_tasks_while_its_task_runs():
     assert seen == [84]
 
 
-def test_a_task_that_reads_and_assigns_and_never_restores_reaches_everyone_when_it_ends():
+def test_a_task_that_raises_a_limit_reaches_everyone():
     async def start_up():
         config.recompile_limit = max(limit(), 84)
 
@@ -84,3 +86,58 @@ def test_a_task_that_reads_and_assigns_and_never_restores_reaches_everyone_when_
     assert limit() == 84
     assert on_thread(limit) == 84
     assert pickle.loads(config.save_config())["recompile_limit"] == 84
+
+
+@pytest.mark.harmless
+def test_a_task_reads_back_what_it_assigned_whatever_others_assign():
+    first, second = contextvars.copy_context(), contextvars.copy_context()
+    first.run(setattr, config, "repro_level", 3)
+    second.run(setattr, config, "repro_level", 4)
+    config.repro_level = 5
+    assert [context.run(lambda: config.repro_level) for context in (first, second)] == [3, 4]
+
+
+@pytest.mark.parametrize("reader", ["the main thread", "the parent task", "torch"])
+def test_only_the_tasks_own_read_keeps_its_assignment_private(reader):
+    async def child():
+        if reader == "torch":
+            with config.patch(repro_level=1):
+                pass
+        config.repro_level = 3
+
+    async def parent():
+        assert reader != "the parent task" or config.repro_level == 2
+        await asyncio.create_task(child())
+
+    assert reader != "the main thread" or config.repro_level == 2
+    asyncio.run(parent())
+    assert config.repro_level == 3
+
+
+def test_a_thread_that_a_task_starts_follows_that_tasks_later_assignments():
+    async def notebook():
+        config.repro_level = 3
+        thread.start()
+        config.repro_level = 4
+        go.set()
+
+    go, seen = threading.Event(), queue.Queue()
+    thread = threading.Thread(target=lambda: go.wait(LONG) and seen.put(config.repro_level))
+    asyncio.run(notebook())
+    assert seen.get(timeout=LONG) == 4
+
+
+def test_torch_may_be_imported_first_inside_a_task():
+    code = """
+        import asyncio, threading
+
+        async def load():
+            from torch._dynamo import config
+            config.repro_level = config.repro_level + 1
+            return config
+
+        config = asyncio.run(load())
+        config.repro_level = config.repro_level + 5
+        threading.Thread(target=lambda: print(config.repro_level)).start()
+    """
+    assert python(code).stdout.strip() == "7"

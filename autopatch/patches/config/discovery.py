@@ -63,4 +63,4 @@ def forget_cached_keys() -> None:
         if "_is_dirty" in state:
             state["_is_dirty"] = True
         for name in DIRTY_FLAGS.keys() & state:
-            state[name] = type(state[name])(state[name].name, default=DIRTY_FLAGS[name])
+            setattr(module, name, ContextVar(name, default=DIRTY_FLAGS[name]))

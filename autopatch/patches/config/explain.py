@@ -12,7 +12,8 @@ from autopatch.core.errors import AutopatchError
 from autopatch.core.event_types import scalar
 from autopatch.core.log import did_you_mean
 from autopatch.core.setting_names import setting_name, split_setting
-from autopatch.settings.store import Setting, current
+from autopatch.settings.store import Setting, shared_as_seen
+from autopatch.settings.views import current
 
 from . import assignments
 from .discovery import loaded_configs
@@ -20,7 +21,7 @@ from .notes import latest_shared
 from .settings_children.child import notes
 from .settings_env.defaults import resolve
 
-Rule = Literal["forced", "patch", "own", "inherited", "shared", "function", "parent", "variable", "default"]
+Rule = Literal["forced", "patch", "own", "inherited", "shared", "raised", "parent", "variable", "default"]
 
 _WORDS: dict[Rule, str] = {
     "forced": "forced by",
@@ -28,7 +29,7 @@ _WORDS: dict[Rule, str] = {
     "own": "assigned in this context at",
     "inherited": "inherited from",
     "shared": "assigned for every thread at",
-    "function": "came with the compiled function, from",
+    "raised": "raised for every thread at",
     "parent": "assigned by a parent process at",
     "variable": "set by",
     "default": "left at",
@@ -96,7 +97,11 @@ def _first_match(module: Any, key: str, name: str) -> tuple[Any, Rule, str]:
     override = entry.user_override
     if isinstance(override, Setting) and (match := _match_in_store(override, unset)):
         return match
-    value = override.get() if isinstance(override, ContextVar) else override
+    if isinstance(override, Setting):
+        value = override.read()  # not `get`, after which a task's assignment would stay with that task
+        value = unset if override.same(value, unset) else value
+    else:
+        value = override.get() if isinstance(override, ContextVar) else override
     if value is not unset:
         rule: Rule = "own" if type(override) is ContextVar else "shared"
         assigned, origin = latest_shared((module.__name__, key))
@@ -114,9 +119,10 @@ def _match_in_store(setting: Setting, unset: object) -> tuple[Any, Rule, str] | 
     found = setting.find(view)
     if found is None or found.kind == "default" or found.value is unset:
         return None
-    rule: Rule = "function" if found.kind == "function" else "shared"
-    if found is view.own.get(setting):
-        rule = "own" if found.kind == "assigned" else "patch"
-    elif found is setting.inherited_in(view):
+    if found is shared_as_seen(view).get(setting):
+        rule: Rule = "raised" if found.kind == "raised" else "shared"
+    elif found is view.own.get(setting):
+        rule = "patch" if found.block else "own"
+    else:
         rule = "inherited"
     return found.value, rule, str(found.origin)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from autopatch.core import events, log
 from autopatch.core.event_types import Scalar, scalar
 from autopatch.core.setting_names import setting_name
-from autopatch.settings.store import Setting, current
+from autopatch.settings.store import Setting
+from autopatch.settings.views import current
 
 from . import assignments
 from .assignments import LIMITS, SCALARS, Origin, Place, variables

@@ -17,7 +17,7 @@ from typing import Any
 from autopatch.core.edits import Edits
 from autopatch.core.helpers import FOREIGN_POOL
 from autopatch.settings.handover import for_task, for_thread, run_task
-from autopatch.settings.store import EMPTY, current
+from autopatch.settings.views import EMPTY, current
 
 from .discovery import require_per_context_allocator, require_per_context_settings
 

@@ -12,7 +12,8 @@ from autopatch.core import log
 from autopatch.patches.config.assignments import SCALARS, Place
 from autopatch.patches.config.discovery import loaded_configs
 from autopatch.patches.config.notes import latest_shared
-from autopatch.settings.store import Setting, current, shared
+from autopatch.settings.store import Setting, shared
+from autopatch.settings.views import current
 
 from .child import MAILBOX, Note, notes, torchs_variables
 from .defaults import baseline_of
@@ -72,7 +73,10 @@ def _note_on(module: Any, key: str) -> Note:
     if travels and (value != default or note.origin):
         baseline = note.baseline or baseline_of(module, key)
         note = Note(f"{origin} in process {os.getpid()}", value, baseline, False)
-    read = override.get() if isinstance(override, ContextVar) else override
+    if isinstance(override, Setting):
+        read = override.read()  # not `get`, after which a task's assignment would stay with that task
+    else:
+        read = override.get() if isinstance(override, ContextVar) else override
     stays = read is not unset and _differs(read, note.value if note.origin else default)
     return note._replace(stays=True) if stays else note
 
@@ -84,6 +88,6 @@ def _differs(value: Any, other: Any) -> bool:
 def _assigned(setting: Setting) -> tuple[Any, object]:
     """The value that this thread has from an assignment, beneath any block, and its origin."""
     found = setting.assignment_in(current.get()) or shared.get(setting)
-    if found is None or found.kind != "assigned":
+    if found is None or found.kind == "default":
         return None, None
     return setting.meaning(found.value), found.origin

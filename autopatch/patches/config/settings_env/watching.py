@@ -8,7 +8,7 @@ from typing import Any
 from autopatch.core.edits import Edits
 from autopatch.core.stack import caller
 from autopatch.patches.config import assignments, notes
-from autopatch.settings.store import assignments_are_shared
+from autopatch.settings.contexts import counts_as_main_thread
 
 
 def watch_assignments(config_class: Any, edits: Edits) -> None:
@@ -22,6 +22,6 @@ def watch_assignments(config_class: Any, edits: Edits) -> None:
         watched.__wrapped__(self, name, value)
         if entry is not None and entry.alias is None and (origin := assignments.find_origin(caller())):
             place = self.__name__, name
-            is_shared = assignments_are_shared() or not isinstance(entry.user_override, ContextVar)
+            is_shared = counts_as_main_thread() or not isinstance(entry.user_override, ContextVar)
             notes.note(place, entry, value, origin, is_shared=is_shared)
             notes.warn_if_it_overrides_a_variable(place, entry, value, origin)

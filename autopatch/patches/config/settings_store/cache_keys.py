@@ -19,10 +19,14 @@ from autopatch.settings.store import fingerprint
 class _DirtyFlag(PassesForContextVar):
     """Stands in for a ContextVar that says whether a cache is dirty. It also says so after a change from outside."""
 
-    def __init__(self, name: str, *, default: Any) -> None:
+    def __init__(self, name: str) -> None:
+        self._dirty = DIRTY_FLAGS[name]
         self.name = name
-        self._dirty = default
-        self._state: ContextVar[tuple[object, Any]] = ContextVar(name, default=(None, default))
+        self.renew()
+
+    def renew(self) -> None:
+        """Mark the cache as dirty in every context."""
+        self._state: ContextVar[tuple[object, Any]] = ContextVar(self.name, default=(None, self._dirty))
 
     def get(self) -> Any:
         seen, value = self._state.get()
@@ -40,23 +44,28 @@ class _DirtyFlag(PassesForContextVar):
 
 
 def adopt(module: Any, edits: Edits) -> None:
-    def use(flag_class: Any) -> None:
-        for name in DIRTY_FLAGS.keys() & vars(module):
-            vars(module)[name] = flag_class(vars(module)[name].name, default=DIRTY_FLAGS[name])
+    for name in DIRTY_FLAGS.keys() & vars(module):
+        edits.set(type(module), name, _flag_property(module, name))  # each config module has a class of its own
 
-    edits.on_undo(lambda: use(ContextVar))
-    use(_DirtyFlag)
+
+def _flag_property(module: Any, name: str) -> property:
+    """Some libraries put a new ContextVar in the place of torch's. With that, a thread would use a stale cache key."""
+    flag = _DirtyFlag(name)
+
+    def replace(module: Any, variable: Any) -> None:
+        vars(module)[name] = variable  # it is in force only after `uninstall()`
+        flag.renew()
+
+    return property({module: flag}.get, replace)  # a dict's `get` is quicker than a function of ours
 
 
 def check_shape(config_module: Any, edits: Edits) -> None:
     names = inspect.unwrap(expect_function(config_module, "ConfigModule.get_hash")).__code__.co_names
     if "_is_dirty" in names:
         edits.wrap(config_module, "ConfigModule.get_hash", _hash_afresh)
-        edits.on_undo(forget_cached_keys)
-    elif "_hash_dirty_var" in names:
-        edits.changed += [(config_module.ConfigModule, name) for name in DIRTY_FLAGS]
-    else:
+    elif "_hash_dirty_var" not in names:
         raise Declined("ConfigModule.get_hash has no dirty flag that we know")
+    edits.on_undo(forget_cached_keys)
 
 
 def _hash_afresh(wrapped: Any, module: Any, args: Args, kwargs: Kwargs) -> Any:

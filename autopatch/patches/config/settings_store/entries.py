@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 import sys
-from asyncio import _get_running_loop
+import weakref
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from autopatch.core.edits import Edits, load
-from autopatch.core.unsafe import PassesForContextVar
-from autopatch.patches.config import assignments
-from autopatch.settings.store import EMPTY, Setting, assignments_are_shared, current, is_in_open_patch
+from autopatch.core.edits import Edits
+from autopatch.core.unsafe import PassesForContextVar, running_context
+from autopatch.patches.config import assignments, notes
+from autopatch.settings import contexts
+from autopatch.settings.store import Setting, shared
+from autopatch.settings.views import EMPTY, current, is_in_open_patch
 
 _IMMUTABLE = (int, float, type(None), str, tuple)
+_LIMITS = {("torch._dynamo.config", "recompile_limit"), ("torch._dynamo.config", "accumulated_recompile_limit")}
 _get_view = current.get
-_modules = sys.modules
 
 
 class ConfigSetting(Setting, PassesForContextVar):
@@ -33,7 +35,7 @@ class ConfigSetting(Setting, PassesForContextVar):
         self.entry = entry
         self.stock = entry.user_override
         self.unset = unset
-        super().__init__(self._nothing_set())
+        super().__init__(self._nothing_set(), is_limit=place in _LIMITS)
 
     def _nothing_set(self) -> Any:
         """For a container, this is a copy of the default. torch would give each context a copy of its own."""
@@ -48,13 +50,18 @@ class ConfigSetting(Setting, PassesForContextVar):
     def get(self) -> Any:
         view = _get_view()
         is_plain = view is EMPTY or not (self in view.own or self in view.inherited or view.frozen)
-        value = self.shared_value if is_plain and not self.has_drafts else self.read_in(view)
-        may_be_in_task = _get_running_loop() is not None or "gevent.hub" in _modules
-        if may_be_in_task and assignments.find_origin(sys._getframe(1)) is not None:
-            from autopatch.settings import tasks
-
-            tasks.note_read(self, value)
-        return value
+        context = running_context()
+        if is_plain and context is contexts.main_context and not self.is_raised:
+            return self.shared_value
+        if contexts.main_context is None:
+            contexts.is_task(context)  # this finds the main thread's own context
+        # The user's code may be saving the value, to restore it later. That decides where its assignments go.
+        found = shared.get(self) if is_plain else self.find(view)
+        others = None if found is view.own.get(self) else found
+        reader, seen = self.last_read.get()
+        if (seen is not others or reader() is not context) and assignments.find_origin(sys._getframe(1)):
+            self.last_read.set((weakref.ref(context), others))
+        return self.base if found is None else found.value
 
     def set(self, value: Any) -> None:
         own = _get_view().own.get(self)
@@ -74,16 +81,9 @@ class ConfigSetting(Setting, PassesForContextVar):
             return
         if origin.setter == "load_config" and value == self.meaning(self.read()):
             return  # it assigns every key. Overriding them all would hide later assignments
-        if _get_running_loop() is not None or "gevent.hub" in _modules:
-            from autopatch.settings import tasks
-
-            tasks.assign(self, value, origin)
-        else:
-            self.assign(value, origin)
-        if assignments.variables:
-            load("config.notes").warn_if_it_overrides_a_variable(self.place, self.entry, value, origin)
-        if not assignments_are_shared():
-            load("config.notes").note(self.place, self.entry, value, origin, is_shared=False)
+        if not self.assign(value, origin):
+            notes.note(self.place, self.entry, value, origin, is_shared=False)
+        notes.warn_if_it_overrides_a_variable(self.place, self.entry, value, origin)
 
     def reset(self, token: object) -> None:
         """torch sets the old value before it resets, which is all that a Setting needs."""
@@ -104,6 +104,10 @@ class LateSetting(ConfigSetting):
 def adopt(module: Any, kind: type[ConfigSetting], unset: object, edits: Edits) -> None:
     adopted: list[ConfigSetting] = []
     edits.on_undo(partial(_give_back, adopted))
+    if "__getattr__" not in vars(module):
+        # A module's own lookup builds an error message for each read of a setting, which torch then discards.
+        # An object's lookup finds the same attributes, and the time that it saves pays for `get`.
+        edits.set(type(module), "__getattribute__", object.__getattribute__)
     for key, entry in module._config.items():
         if entry.alias is None and type(entry.user_override) is ContextVar:
             setting = kind((module.__name__, key), entry, unset)

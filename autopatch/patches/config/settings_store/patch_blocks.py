@@ -14,7 +14,8 @@ from typing import Any
 
 from autopatch.core.edits import Args, Edits, Kwargs, expect
 from autopatch.core.stack import caller
-from autopatch.settings.store import Block, Setting, begin_block, end_block
+from autopatch.settings.store import Setting
+from autopatch.settings.views import Block, begin_block, end_block
 
 _entered: ContextVar[tuple[Block, ...]] = ContextVar("autopatch.patches", default=())  # the innermost first
 

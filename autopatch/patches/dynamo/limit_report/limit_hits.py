@@ -38,8 +38,8 @@ def tell(function: str, limit: str, guard: str) -> None:
     for missed in private_assignments():
         if missed.name == in_force.name and isinstance(missed.value, int) and missed.value > in_force.value:
             lines.append(
-                f"{missed.origin} set it to {missed.value}, but a worker thread's assignment reaches only what "
-                "that thread starts or compiles. AUTOPATCH_SHARE=all makes it reach every thread."
+                f"{missed.origin} set it to {missed.value}, but the limit in force ranks above that. "
+                "AUTOPATCH_SHARE=all makes each thread's assignment count like the main thread's."
             )
             break
     if reason := events.declined.get("compile-once"):

@@ -15,7 +15,7 @@ from autopatch.core import unsafe
 from autopatch.core.edits import Edits, expect, expect_function, later, load
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope
-from autopatch.settings.store import assignments_are_shared
+from autopatch.settings.contexts import counts_as_main_thread
 
 _STANCES = "dynamo.stance_blocks.stances"
 
@@ -38,7 +38,7 @@ def apply_to_graph_breaks(utils: Any, edits: Edits) -> None:
 
     def assign(shared: bool, value: bool) -> bool:
         """Returns what the whole process is to have."""
-        if assignments_are_shared():
+        if counts_as_main_thread():
             return value
         load("dynamo.stance_blocks.workers").assign_strictness(shared, value, open_scopes, edits)
         return shared

@@ -8,7 +8,7 @@ from typing import Any
 
 from autopatch.core.edits import Args, Edits, Kwargs
 from autopatch.core.scopes import Scope, here, own_scopes
-from autopatch.settings.store import assignments_are_shared
+from autopatch.settings.contexts import counts_as_main_thread
 
 from .workers import STANCE, in_force, lock, reach_backward_passes
 
@@ -33,7 +33,7 @@ class _ByThread:
 def set_stance(edits: Edits, stock_set: Any, wrapped: Any, block: None, args: Args, kwargs: Kwargs) -> Any:
     (stance,) = args
     own = next((scope.values for scope in own_scopes() if STANCE in scope.values), None)
-    if not assignments_are_shared():
+    if not counts_as_main_thread():
         edits.share(workers_stances, sys.modules["torch._dynamo.eval_frame"])
     before = _shared()
     _show(before if own else stance, stock_set)  # torch also checks there that we are in no compiled region
@@ -46,7 +46,7 @@ def set_stance(edits: Edits, stock_set: Any, wrapped: Any, block: None, args: Ar
 @lock.guard
 def enter(edits: Edits, stock_set: Any, wrapped: Any, block: Any, args: Args, kwargs: Kwargs) -> Any:
     vars(block.stance).pop("_autopatch_ended_at", None)
-    if assignments_are_shared():
+    if counts_as_main_thread():
         return wrapped()
     edits.share(workers_stances, sys.modules["torch._dynamo.eval_frame"])
     _open.add(Scope({STANCE: copy.copy(block.stance), id(block): True}).open())

@@ -44,7 +44,7 @@ def test_a_pool_thread_compiles_up_to_the_main_threads_limit():
 
 @per_context
 @pytest.mark.parametrize("form", [plain_form, decorator_form, module_form])
-def test_only_a_workers_limits_go_with_its_function(form):
+def test_only_the_limits_that_a_loader_raises_reach_other_threads_compiles(form):
     backend = Backend(lambda: (limit(), dynamo.accumulated_recompile_limit, dynamo.verbose))
 
     def load():
@@ -53,11 +53,10 @@ def test_only_a_workers_limits_go_with_its_function(form):
 
     on_thread(on_thread(load), torch.ones(2))
     assert backend.seen == [(84, 500, False)]
-    assert limit() == 8
 
 
 @per_context
-def test_a_functions_limit_ranks_between_the_main_thread_and_the_environment():
+def test_a_raised_limit_ranks_between_the_main_thread_and_the_environment():
     restart(AUTOPATCH_RECOMPILE_LIMIT=20)
     backend = Backend(limit)
 
@@ -72,16 +71,17 @@ def test_a_functions_limit_ranks_between_the_main_thread_and_the_environment():
     assert backend.seen == [84, 50]
 
 
+@pytest.mark.harmless
 @per_context
-def test_the_fail_flag_goes_with_the_function():
+def test_a_function_keeps_neither_a_lower_limit_nor_the_fail_flag_of_its_loader():
     def load():
         dynamo.recompile_limit, dynamo.fail_on_recompile_limit_hit = 1, True
-        return torch.compile(new_function(), backend="eager", dynamic=False)
+        return torch.compile(new_function(), backend=backend, dynamic=False)
 
+    backend = Backend()
     function = on_thread(load)
-    function(torch.ones(2))
-    with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
-        function(torch.ones(3))
+    function(torch.ones(2)), function(torch.ones(3))
+    assert len(backend.graphs) == 2
 
 
 @per_context
@@ -124,28 +124,6 @@ def test_the_successors_of_a_compiles_pool_task_see_later_assignments():
     assert backend.seen[0].result()[1].result() == 84
 
 
-def spying(graph, inputs):
-    SEEN.append(limit())
-    return graph.forward
-
-
-SEEN = []
-
-
-@per_context
-def test_limits_go_with_a_copy_but_not_into_a_file():
-    def load():
-        dynamo.recompile_limit = 84
-        return torch.compile(torch.nn.ReLU(), backend=spying)
-
-    saved = pickle.dumps(model := on_thread(load))
-    for twin in (pickle.loads(saved), copy.deepcopy(model)):
-        torch._dynamo.reset()
-        twin(torch.ones(2))
-    assert SEEN == [8, 84]
-    assert b"autopatch" not in saved
-
-
 @per_context
 def test_a_compile_leaves_nothing_that_hides_a_later_assignment():
     pool = ThreadPoolExecutor(1)
@@ -170,6 +148,7 @@ def test_torch_compile_returns_torchs_own_object():
 
     model, x = on_thread(load), torch.ones(2)
     assert type(model) is torch._dynamo.OptimizedModule
+    assert b"autopatch" not in pickle.dumps(model)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch.compile(model, backend="eager")):
         assert torch.equal(twin(x), model(x))
 
