@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import inspect
 import re
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from . import log, options
+from . import log, options, redact
 from .locks import Lock, after_fork
 from .scopes import Scope
 
@@ -135,12 +137,15 @@ def _keep(event: Event) -> None:
 
 def gist(text: str) -> str:
     """Shorten one of torch's messages to its first paragraph, without the hints and stacks that follow."""
-    return " ".join(re.split(r"\n\s*\n|\n\s*Hint:", text.strip(), maxsplit=1)[0].split())[:400]
+    paragraph = re.split(r"\n\s*\n|\n\s*Hint:", text.strip(), maxsplit=1)[0]
+    return " ".join(redact.in_message(paragraph).split())[:400]
 
 
-def first_guard(reasons: str) -> str:
+def first_guard(reasons: str, code: CodeType) -> str:
     """Take the failed guard from dynamo's text for a recompile, without the compile's id and the stack."""
-    return re.sub(r"^[\w!]+(/\w+)+: ", "", reasons.partition("\nUser stack trace")[0].strip()[:500]) or "first call"
+    guard = re.sub(r"^[\w!]+(/\w+)+: ", "", reasons.partition("\nUser stack trace")[0].strip()[:2000])
+    keywords = inspect.getargs(code).varkw
+    return redact.in_guard(guard, keywords or "kwargs")[:500] or "first call"
 
 
 @lock.guard

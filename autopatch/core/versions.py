@@ -54,6 +54,9 @@ STASH_DROPS_A_REFERENCE = Span("torch", last="2.11")
 ALLOCATOR_PER_CONTEXT = Span("triton", "3.5")
 TIMES_A_LONE_CONFIG = Span("triton", last="3.7")
 
+# This race is in LLVM's native code, where no probe can force it.
+AMD_COMPILES_RACE = Span("triton", last="3.8")
+
 
 def is_too_old(library: str) -> bool:
     return library in TESTED and () < release(loaded(library)) < release(TESTED[library].first)

@@ -116,6 +116,8 @@ PATCHES = (
         "an FX trace does not disturb other threads",
         on(SYMBOLIC_TRACE)
         + on("torch.fx.experimental.proxy_tensor", do="apply_to_exports")
+        + on("torch.export._trace", do="apply_to_export_entries")
+        + on("torch.export.exported_program", do="apply_to_decompositions")
         + on(*FRAMES, do="apply_to_compiles"),
         tested_only=True,
     ),

@@ -60,7 +60,8 @@ def uninstall() -> None:
 
 
 def is_enabled() -> bool:
-    return variables.parse().enabled
+    """Once the variables have been read, a change of them is meant for child processes."""
+    return (variables.parse() if options.current is options.NOT_READ else options.current).enabled
 
 
 def status() -> list[PatchStatus]:

@@ -7,7 +7,7 @@ import json
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from autopatch.core import log, options
+from autopatch.core import log, options, redact
 
 from .launch import ChoiceKey, Fits, Items, Launch
 from .pin_file import parse_items
@@ -42,8 +42,8 @@ def _place(launch: Launch, offer: Items | None) -> int | None:
         return valid.index(entry)
     if entry in map(_encode, launch.grid):
         log.suspect(
-            f"another rank's winner for {launch.kernel} with key {launch.key} is ruled out by the kernel's "
-            "pruning on this rank, which uses its own",
+            f"another rank's winner for {launch.kernel} with key {redact.in_value(launch.key)} is ruled out by the "
+            "kernel's pruning on this rank, which uses its own",
             topic=("pruned winner", launch.kernel),
         )
     elif connection := _connection():

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from autopatch import pins
-from autopatch.core import log
+from autopatch.core import log, redact
 from autopatch.core.errors import AutopatchError
 from autopatch.core.options import Options
 
@@ -88,7 +88,8 @@ def find(launch: Launch) -> int | None:
             return place
     require_in_grid(pin, launch.kernel, launch.grid)
     log.suspect(
-        f"{pin} is not used for {launch.kernel} with key {launch.key}: the kernel's own pruning rules it out",
+        f"{pin} is not used for {launch.kernel} with key {redact.in_value(launch.key)}: "
+        "the kernel's own pruning rules it out",
         topic=(pin, launch.kernel),
     )
     return None

@@ -1,7 +1,9 @@
 """`mark_ready`, `watch` and `autopatch report --fail-on`."""
 
 import contextlib
+import gc
 import json
+import os
 import time
 from types import SimpleNamespace
 
@@ -176,3 +178,28 @@ def test_a_job_with_no_report_and_a_misspelt_gate_have_statuses_of_their_own(tmp
     assert "has no *.json file" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="2"):
         cli.main(["report", "--fail-on", "stal", str(tmp_path)])
+
+
+def test_switching_autopatch_off_for_children_leaves_this_process_as_it_is():
+    os.environ["AUTOPATCH"] = "0"
+    autopatch.pin(kernel := tuned(), B=64)
+    assert kernel.run(None, 1) == 64
+    call_with(1, "ready", 2)
+    assert autopatch.report()["stalls"] == 1
+
+
+@pytest.mark.harmless
+def test_a_rejected_call_keeps_no_more_objects_than_on_stock():
+    def growth():
+        function = call_with(1)
+        torch.compiler.set_stance("fail_on_recompile")
+        counts = []
+        for _ in range(2):
+            for _ in range(200):
+                with contextlib.suppress(RuntimeError):
+                    function(torch.ones(2))
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+        return counts[1] - counts[0]
+
+    assert fork(growth)() <= fork(lambda: (autopatch.uninstall(), growth())[1])() + 20

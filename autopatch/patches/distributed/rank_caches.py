@@ -16,6 +16,7 @@ from typing import Any
 
 from autopatch.core import ranks
 from autopatch.core.edits import Args, Edits, Kwargs, expect_function
+from autopatch.patches import artifact_folders
 
 TRITON = "TRITON_CACHE_DIR"
 INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
@@ -23,6 +24,8 @@ _LEVEL = re.compile(r"[/\\]autopatch-rank-\d+(?=[/\\]|$)")
 
 
 def _with_level(folder: str) -> str:
+    if artifact_folders.contain(folder):
+        return folder
     # torch.compiler.precompile makes a private folder, and raises if Triton does not use exactly that one.
     if (rank := ranks.own_or_parents_rank()) is None or os.path.basename(folder).startswith("torch_precompile_"):
         return folder
@@ -67,6 +70,7 @@ def _learn_rank(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Non
 
 def apply_to_inductor(cache_dir_utils: Any, edits: Edits) -> None:
     _begin(edits)
+    edits.share(artifact_folders.artifact_folders, cache_dir_utils)
     default = expect_function(cache_dir_utils, "default_cache_dir")
 
     def place() -> None:

@@ -130,12 +130,15 @@ class ColdLaunch:
 
     def note_winner(self, config: Any) -> None:
         if hasattr(config, "all_kwargs"):  # a library may keep something else in the cache
-            events.note_winner(self.name, str(describe.plain(self.key)), dict(describe.items(config.all_kwargs())))
+            values = describe.key_for_report(self.tuner, self.arguments()).values()
+            dtypes = self.key[len(values) :]
+            events.note_winner(self.name, str((*values, *dtypes)), dict(describe.items(config.all_kwargs())))
 
     def _cause(self) -> str:
         """Name the arguments in which this key differs from that of the kernel's previous tuning."""
         state = state_of(self.tuner)
-        key = describe.key(self.tuner, self.arguments()) | {"dtypes": describe.dtypes(self.tuner, self.arguments())}
+        key = describe.key_for_report(self.tuner, self.arguments())
+        key["dtypes"] = describe.dtypes(self.tuner, self.arguments())
         changed = {name: value for name, value in key.items() if (state.previous_key or key).get(name) != value}
         state.previous_key = key
         if not changed:

@@ -6,6 +6,7 @@ import numbers
 import re
 from typing import Any
 
+from autopatch.core import redact
 from autopatch.pins.launch import Items, Launch
 
 
@@ -24,6 +25,20 @@ def plain(value: Any) -> Any:
     if hasattr(value, "data_ptr"):  # printing a tensor would wait for the GPU
         return "tensor"
     return value if type(value) is str else re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
+
+
+def for_report(value: Any) -> Any:
+    """Like `plain`, but a string that the user has passed is replaced by a digest."""
+    if type(value).__name__ == "constexpr":
+        value = value.value
+    if isinstance(value, list | tuple):
+        return tuple(map(for_report, value))
+    is_name = type(value).__module__.partition(".")[0] in ("torch", "triton") or value is None or callable(value)
+    return plain(value) if is_name else redact.in_value(plain(value))
+
+
+def key_for_report(tuner: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: for_report(arguments[name]) for name in tuner.keys if name in arguments}
 
 
 def items(values: dict[str, Any]) -> Items:

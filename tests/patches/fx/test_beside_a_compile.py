@@ -122,6 +122,18 @@ def test_an_export_that_waits_for_a_compile_keeps_its_modes_out_of_it():
     assert exporter.result().module()(X) == 2
 
 
+@pytest.mark.on_stock("")
+def test_two_exports_overlap_and_leave_cudnn_on():
+    first = Task(in_export, first_at := Pause())
+    with first_at:
+        second = Task(in_export, second_at := Pause()).until_blocked()
+    assert first.result().module()(X) == 2
+    with second_at:
+        pass
+    assert second.result().module()(X) == 2
+    assert torch.backends.cudnn.enabled and torch.backends.mkldnn.enabled
+
+
 @pytest.mark.harmless
 def test_the_working_thread_still_sees_its_own_flags():
     seen = []

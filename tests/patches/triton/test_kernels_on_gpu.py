@@ -64,8 +64,7 @@ def test_a_new_key_is_tuned_with_little_memory_free(free_megabytes):
     logging.getLogger("autopatch").addHandler(said := logging.handlers.BufferingHandler(9))
     kernel[lambda meta: (2048 // meta["B"],)](x, 2048, STEP=1)
     assert x.unique().tolist() == [1]
-    wanted = 2 * torch.cuda.get_device_properties(0).L2_cache_size
-    assert len(said.buffer) == (wanted > free_megabytes * 2**20)
+    assert len(said.buffer) == (free_megabytes < 256)
 
 
 @pytest.mark.harmless

@@ -1,8 +1,10 @@
 """A cold kernel's grid compiles in parallel: Triton's real JIT and compiler, over a driver that needs no GPU."""
 
+import ctypes
 import functools
 import os
 import re
+import resource
 import signal
 import threading
 import warnings
@@ -417,3 +419,44 @@ def test_threads_that_launch_their_first_kernels_together_hash_triton_once(tmp_p
         launches.append(Task(second(triton.jit(store))[(1,)], torch.zeros(128, dtype=torch.int32), 3).until_blocked())
     assert [launch.exception() for launch in launches] == [None, None]
     assert len(hashings) == 1
+
+
+def test_compile_threads_are_daemons_with_a_stack_as_large_as_the_main_threads(tmp_path):
+    def look(block):
+        libc, attributes, size = ctypes.CDLL(None), ctypes.create_string_buffer(256), ctypes.c_size_t()
+        libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes)
+        libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        seen.add((threading.current_thread().daemon, size.value >= 64 * 2**20))
+
+    seen = set()
+    resource.setrlimit(resource.RLIMIT_STACK, (64 * 2**20, resource.getrlimit(resource.RLIMIT_STACK)[1]))
+    threading.stack_size(2**20)
+    Rig(tmp_path, look).launch()
+    assert seen == {(True, True)}
+    assert threading.stack_size() == 2**20
+
+
+@pytest.mark.harmless
+def test_compile_threads_touch_no_other_device(tmp_path):
+    def set_device(device):
+        touched.add(device)
+        thread.device = device
+
+    def get_device():
+        hasattr(thread, "device") or set_device(0)
+        return thread.device
+
+    rig, touched, thread = Rig(tmp_path), set(), threading.local()
+    vars(triton.runtime.driver.active).update(get_current_device=get_device, set_current_device=set_device)
+    set_device(1)
+    rig.launch()
+    assert touched == {1}
+
+
+@pytest.mark.skipif(TRITON >= (3, 9), reason="AMD's compiles race only before Triton 3.9")
+@pytest.mark.on_stock("list index out of range")
+def test_a_grid_for_amd_compiles_serially(tmp_path):
+    rig = Rig(tmp_path, blocks=(16, 32))
+    triton.runtime.driver.active.get_current_target = lambda: GPUTarget("hip", "gfx942", 64)
+    rig.launch()
+    assert "AMD" in autopatch.report()["serial_compiles"][0]["reason"]

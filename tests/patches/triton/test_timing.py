@@ -150,3 +150,37 @@ def test_what_needs_no_timing_works_in_a_capture(way):
         autopatch.pin(kernel, B=0)
     assert kernel.run(None, 1) == 0
     assert gpu.launches == [0]
+
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("slows_down_at", [10, 25, 40])
+def test_each_reported_time_was_measured_though_the_gpu_slows_down(slows_down_at):
+    def milliseconds(block):
+        took.setdefault(block, []).append((1, 1.1, 1.5)[block] * (1 + (len(gpu.launches) >= slows_down_at)))
+        return took[block][-1]
+
+    gpu, took = Gpu(milliseconds), {}
+    kernel = gpu.kernel(range(3))
+    kernel.run(None, 1)
+    for block, (median, *_) in enumerate(kernel.configs_timings.values()):
+        assert min(abs(median - time) for time in (*took[block], 1.5 * min(took[block]))) < 1e-6
+
+
+@pytest.mark.parametrize("fits", [pytest.param(True, marks=pytest.mark.harmless), False])
+@pytest.mark.on_stock("OutOfMemoryError")
+def test_the_flush_buffer_is_stocks_unless_that_does_not_fit(fits):
+    def stocks_buffer():
+        if not fits:
+            raise torch.OutOfMemoryError
+        return torch.empty(2**28, dtype=torch.int8, device="meta")
+
+    gpu, sizes = Gpu(lambda block: 1 + block), set()
+    driver = triton.runtime.driver.active
+    driver.get_device_interface().get_device_properties = lambda _: SimpleNamespace(L2_cache_size=2**22)
+    vars(driver).update(
+        get_empty_cache_for_benchmark=stocks_buffer,
+        get_active_torch_device=lambda: "meta",
+        clear_cache=lambda buffer: sizes.add(buffer.nbytes),
+    )
+    assert gpu.kernel().run(None, 1) == 0
+    assert sizes == {2**28 if fits else 2**27}

@@ -126,6 +126,16 @@ def test_setting_an_allocator_before_each_launch_keeps_no_memory(run):
     assert run(growth) < (20_000 if is_free_threaded else 5000)
 
 
+@pytest.mark.harmless
+@per_context_allocator
+def test_each_task_of_the_main_thread_keeps_its_own_allocator():
+    tasks = {name: contextvars.copy_context() for name in ("first", "second")}
+    for name, context in tasks.items():
+        context.run(use, name)
+    use("main")
+    assert [context.run(allocate) for context in tasks.values()] == list(tasks)
+
+
 def launch():
     sample_kernels.write_block_size[(1,)](torch.zeros(1), 1, 16)
 

@@ -75,7 +75,7 @@ def _check_limit(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> An
     variables = getattr(outside_caller(), "f_locals", {})  # `_compile` does not pass the failed guard
     if "code" in variables:
         current = scope_value(_Compile) or _Compile(events.function_name(variables["code"]))
-        current.cause = events.first_guard(variables.get("recompile_reason") or "")
+        current.cause = events.first_guard(variables.get("recompile_reason") or "", variables["code"])
         current.hit_limit = exceeded
         _note_cause(current, args[0].num_cache_entries_with_same_id_matched_objs, limit)
     return verdict

@@ -36,6 +36,16 @@ def _trace_alone(wrapped: Any, tracer: Any, args: Args, kwargs: Kwargs) -> Any:
         entries.lent.clear()  # a call that missed because of this trace may miss again in the next
 
 
+def apply_to_export_entries(export_trace: Any, edits: Edits) -> None:
+    """Around its trace, an export switches cuDNN and oneDNN off for the process, and then restores them."""
+    edits.wrap(export_trace, "_export", _trace_alone)
+    edits.wrap(export_trace, "_export_for_training", _trace_alone)
+
+
+def apply_to_decompositions(exported_program: Any, edits: Edits) -> None:
+    edits.wrap(exported_program, "ExportedProgram.run_decompositions", _trace_alone)
+
+
 def apply_to_exports(proxy_tensor: Any, edits: Edits) -> None:
     """An export's pre-dispatch modes are one stack for the process. They are on it before and after `Tracer.trace`."""
     torch = sys.modules["torch"]

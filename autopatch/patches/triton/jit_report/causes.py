@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from autopatch.patches.triton.describe import plain
+from autopatch.patches.triton.describe import for_report, plain
 
 _MOST_REMEMBERED = 64
 _earlier: dict[int, deque[Specialization]] = {}  # by id of the JITFunction, whose hash is that of its source
@@ -51,9 +51,9 @@ def since_nearest(jit: Any, new: Specialization) -> list[Change]:
 
 def _describe(parameter: Any, triton_type: Any, constant: Any, attributes: Any) -> _Argument:
     if parameter.is_constexpr:
-        return _Argument("constexpr", _text(constant))
+        return _Argument("constexpr", _text(for_report(constant)))
     if triton_type == "constexpr":  # Triton has made it one by itself
-        return _ONE if constant == 1 else _Argument("other", _text(constant))
+        return _ONE if constant == 1 else _Argument("other", _text(for_report(constant)))
     text = str(triton_type)
     kind = "pointer" if text.startswith("*") else "integer" if text.startswith(("i", "u")) else "other"
     return _Argument(kind, text, any(name == "tt.divisibility" for name, *_ in attributes or ()))

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextvars import copy_context
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from autopatch.core import locks
 from autopatch.core.locks import after_fork
 from autopatch.patches.triton.progress import Progress
 
-from . import compile_threads
+from . import background, compile_threads
 
 _running: set[Future[Any]] = set()  # of all launches
 after_fork(_running.clear)
@@ -33,8 +32,7 @@ class CompilePool:
         self._progress = progress
         self._size = compile_threads.for_grid(grid_size)
         self._size_in_process = compile_threads.in_process()
-        self._executor = ThreadPoolExecutor(self._size, thread_name_prefix="autopatch-compile")
-        self._mine: set[Future[Any]] = set()
+        self._mine: set[background.Job] = set()
         self._driver = sys.modules["triton"].runtime.driver.active
         self._device = self._driver.get_current_device()
 
@@ -66,8 +64,10 @@ class CompilePool:
             return unused.pop()
 
         def run_stages() -> Any:
-            if self._driver.get_current_device() != self._device and hasattr(self._driver, "set_current_device"):
-                self._driver.set_current_device(self._device)  # from Triton 3.9 a stage asks for its properties
+            # From Triton 3.9 a stage asks for the current device's properties. A new thread begins on device 0.
+            # We do not ask for its device first, because without torch that would make a context there.
+            if self._device and hasattr(self._driver, "set_current_device"):
+                self._driver.set_current_device(self._device)
             try:
                 src.make_ir = hand_out_once
                 return compile_it()
@@ -79,7 +79,7 @@ class CompilePool:
                     context.disable_multithreading()
 
         self._wait_for_room()
-        future = try_submit(self._executor, copy_context().run, run_stages)
+        future = background.start(run_stages)
         if future is not None:
             self._mine.add(future)
             _running.add(future)
@@ -102,6 +102,8 @@ class CompilePool:
 
     def _collect(self) -> int:
         done = {future for future in self._mine if future.done()}
+        for job in done:
+            job.join()
         self._mine -= done
         _running.difference_update(done)
         self._progress.compiled += len(done)
@@ -115,19 +117,10 @@ class CompilePool:
         except KeyboardInterrupt:  # a running compile cannot be stopped. A second Ctrl-C leaves it behind
             self._wait_for_all()
             raise
-        finally:
-            self._executor.shutdown(wait=not self._mine, cancel_futures=True)
 
     def _wait_for_all(self) -> None:
         while self.wait_for_one():
             pass
-
-
-def try_submit(executor: ThreadPoolExecutor, function: Callable[..., Any], *args: Any) -> Future[Any] | None:
-    try:
-        return executor.submit(function, *args)
-    except RuntimeError:  # the interpreter is shutting down, or has no more threads. The caller does the work later
-        return None
 
 
 def _until_generated(src: Any, compile_it: Callable[[], Any]) -> Any:

@@ -6,18 +6,18 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cache, partial
 from typing import Any
 
-from autopatch.core import events, options
+from autopatch.core import events, options, versions
 from autopatch.core.edits import Args, Kwargs
 from autopatch.core.locks import SHORT_WAIT, Activity, run_locked, single_flight
 from autopatch.patches.triton import describe, stock_parts, timing
 from autopatch.patches.triton.progress import Progress
 
-from . import compile_threads
-from .compile_pool import CompilePool, try_submit
+from . import background, compile_threads
+from .compile_pool import CompilePool
 
 # With any of these, someone watches the compiler or has code of their own in it, and sees what stock shows.
 _KNOBS = {
@@ -179,6 +179,8 @@ def why_serial(tuner: Any) -> str:
         return "Triton 3.4 cannot compile on several threads"
     if jit is None:
         return "a wrapper other than triton.heuristics lies around the kernel"
+    if versions.AMD_COMPILES_RACE.holds() and triton.runtime.driver.active.get_current_target().backend == "hip":
+        return "before Triton 3.9, compiles for AMD GPUs on several threads can give other binaries"
     if triton.runtime._async_compile.active_mode.get() is not None:
         return "your AsyncCompileMode does the compiling"
     if not stock_parts.has_stock(tuner, "_bench"):
@@ -206,8 +208,9 @@ def start_triton() -> None:
 def _start() -> None:
     runtime = _triton().runtime
     if hasattr(runtime.cache, "triton_key") and compile_threads.in_process() > 1:  # that name is from Triton 3.5
-        with ThreadPoolExecutor(1) as executor:
-            hashing = try_submit(executor, runtime.cache.triton_key)
+        hashing = background.start(runtime.cache.triton_key)
+        try:
             runtime.driver.active.get_current_device()
-        if hashing is not None:
-            hashing.result()
+        finally:
+            if hashing is not None:
+                hashing.join()  # if the hashing fails, Triton meets the same error when it needs the hash

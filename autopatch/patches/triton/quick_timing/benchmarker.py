@@ -5,18 +5,20 @@ The leaders' launches are interleaved, so that all see the same clocks and tempe
 
 from __future__ import annotations
 
-import math
 import random
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from autopatch.core import log
 
 _FIRST_LAUNCHES = 5  # timed, of each config
-# Flushes of this many bytes keep the GPU busy until the launch arrives. Or a short kernel's time would be Python's.
-_BUSY_FOR = 512 * 2**20
+# We flush the L2 cache twice before each launch. That keeps the GPU busy until the launch arrives, or else a short
+# kernel's time would be Python's. A smaller buffer than stock's needs more flushes for that.
+_FLUSHES = 2
 _MOST_FLUSHES = 6
+_STOCKS_BUFFER = 256 * 2**20  # bytes
 _MOST_LEADERS = 8
 _LEADERS_WITHIN = 1.25  # of the fastest launch so far
 _FEWEST_ROUNDS = 15
@@ -47,7 +49,7 @@ class QuickTiming:
         self._configs_left = grid_size
         self._candidates: list[_Candidate] = []
         self._l2_cache: Any = None
-        self._flushes = 2
+        self._flushes = _FLUSHES
         self._next_step: Callable[..., Any] | None = None
 
     def time_config(self, bench: Callable[[], Any]) -> Any:
@@ -77,26 +79,28 @@ class QuickTiming:
         return result
 
     def _make_buffer(self) -> Any:
-        """Make the buffer that we write to flush the L2 cache. Triton's own takes 256 MB, which may not be free."""
-        if not hasattr(self._device, "get_device_properties"):
+        """Make the buffer that we write to flush the L2 cache. Stock's takes 256 MB, which may not be free."""
+        torch = sys.modules.get("torch")
+        out_of_memory = () if torch is None else torch.OutOfMemoryError
+        with suppress(out_of_memory):  # type: ignore[arg-type]
             return self._driver.get_empty_cache_for_benchmark()
-        torch = sys.modules["torch"]
-        device = self._driver.get_active_torch_device()
-        wanted = size = 2 * (getattr(self._device.get_device_properties(device), "L2_cache_size", 0) or 2**27)
+        return self._make_smaller_buffer(torch)
+
+    def _make_smaller_buffer(self, torch: Any) -> Any:
+        size = _STOCKS_BUFFER
         while True:
+            size //= 2
             try:
-                buffer = torch.empty(size // 4, dtype=torch.int, device=device)
+                buffer = torch.empty(size // 4, dtype=torch.int, device=self._driver.get_active_torch_device())
                 break
             except torch.OutOfMemoryError:
                 if size < 2**16:
                     raise
-                size //= 2
-        if size < wanted:
-            log.warn_once(
-                f"the GPU has too little free memory to flush its L2 cache between timings ({wanted >> 20} MB), so "
-                "Triton's autotuner may choose a slower config. Warm up before you give all memory to a cache."
-            )
-        self._flushes = min(math.ceil(_BUSY_FOR / size), _MOST_FLUSHES)
+        log.warn_once(
+            f"the GPU has too little free memory to flush its L2 cache between timings ({_STOCKS_BUFFER >> 20} MB), "
+            "so Triton's autotuner may choose a slower config. Warm up before you give all memory to a cache."
+        )
+        self._flushes = min(_FLUSHES * _STOCKS_BUFFER // size, _MOST_FLUSHES)
         return buffer
 
     def _warm_up(self, launch: Callable[[], None]) -> None:
@@ -111,15 +115,19 @@ class QuickTiming:
         # By the fastest launch, since a delay on the CPU can only make one look slower.
         ranked = sorted(self._candidates, key=lambda candidate: min(candidate.times))
         leaders = [one for one in ranked[:_MOST_LEADERS] if min(one.times) <= _LEADERS_WITHIN * min(ranked[0].times)]
-        if len(leaders) > 1:
-            times, _ = self._time([leader.launch for leader in leaders], self._rounds(leaders))
-            for leader, own_times in zip(leaders, times, strict=True):
-                leader.result[:] = _summarize(own_times, leader.quantiles)
-        # The GPU may have slowed down since the others were timed. That must not make one of them the winner.
-        for other in ranked[len(leaders) :]:
+        others = ranked[len(leaders) :]
+        while True:
+            if len(leaders) > 1:
+                times, _ = self._time([leader.launch for leader in leaders], self._rounds(leaders))
+                for leader, own_times in zip(leaders, times, strict=True):
+                    leader.result[:] = _summarize(own_times, leader.quantiles)
+            # The GPU may have slowed down since the others were timed. Those that would now win are timed again too.
             best = min(leader.result[0] for leader in leaders)
-            if 0 < other.result[0] <= best:
-                other.result[:] = [1.01 * best * time / other.result[0] for time in other.result]
+            rivals = [other for other in others if other.result[0] < best]
+            if not rivals:
+                break
+            leaders += rivals
+            others = [other for other in others if other.result[0] >= best]
         self._candidates.clear()
         self._l2_cache = None
 

@@ -3,7 +3,7 @@
 Upstream: it trusts any file that exists, so one that a dead node left empty ends every later start. EBUSY or ESTALE
 from a network file system ends the launch, and so does another process that clears the folder.
 Patch: a damaged entry is a miss. Retry those two errors for about a second, and a compile whose files have gone once.
-If the folder is full or read-only, go on in a temporary one.
+If the folder is full or read-only, go on in a temporary one, and look for entries in both.
 Triton writes each file atomically, so we never remove one.
 Fallback: declines if FileCacheManager has changed shape.
 Remove when: Triton validates its entries and retries.

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autopatch.core import cache_files
+from autopatch.core import cache_files, spare_folder
 from autopatch.core.edits import Args, Kwargs
+from autopatch.patches import artifact_folders
 
 _PASSING = (errno.EBUSY, errno.ESTALE)
 _PAUSES = (0.02, 0.1, 0.3, 0.6)
@@ -39,36 +40,61 @@ def put(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _move_to_spare_folder(manager: Any, error: OSError) -> None:
     """Move only this entry, so that everything else in the cache folder is still found."""
-    from autopatch.core import spare_folder
-
     folder, key = os.path.split(manager.cache_dir)
-    if os.path.normpath(folder) == os.path.normpath(sys.modules["triton"].knobs.cache.dump_dir):
-        raise error  # the user has asked for those files
+    dump_folder = sys.modules["triton"].knobs.cache.dump_dir
+    if os.path.normpath(folder) == os.path.normpath(dump_folder) or artifact_folders.contain(folder):
+        raise error  # the user has asked for those files to be there
     manager.cache_dir = os.path.join(spare_folder.in_place_of(folder, error, "TRITON_CACHE_DIR", key), key)
 
 
 def file_if_whole(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
     def look() -> Any:
-        path = wrapped(*args, **kwargs)
-        return None if path is None or cache_files.is_damaged(path) else path
+        path = wrapped(filename)
+        if path is None or cache_files.is_damaged(path):
+            path = spare_folder.twin_of(os.path.join(manager.cache_dir, filename))
+            return None if path is None or cache_files.is_damaged(path) else path
+        return path
 
+    (filename,) = *args, *kwargs.values()
     return retry(look)
 
 
 def group_if_whole(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A group is a kernel's files. Its listing names them by absolute paths."""
     (filename,) = *args, *kwargs.values()
-    listing = manager.get_file(f"__grp__{filename}")
+    own = os.path.join(manager.cache_dir, f"__grp__{filename}")
+    for listing in filter(None, (own, spare_folder.twin_of(own))):
+        listed = _read_listing(listing)
+        # The cache folder may have been moved since the listing was written.
+        beside = {name: os.path.join(os.path.dirname(listing), name) for name in listed}
+        for paths in (listed, beside):
+            if paths and _are_whole(paths):
+                if listing is own and paths is listed and (found := retry(partial(wrapped, filename))):
+                    return found
+                if all(map(os.path.exists, paths.values())):
+                    return paths
+    return None
 
-    def look() -> Any:
-        with open(listing, "rb") as file:
-            paths = json.load(file).get("child_paths") or {}
-        for path in paths.values():
-            # Up to Triton 3.7, a kernel whose binary has gone is still a hit.
-            if cache_files.is_damaged(path) or (path.endswith((".cubin", ".hsaco")) and not os.path.exists(path)):
-                return None
-        return wrapped(filename)
 
-    return None if listing is None else retry(look)
+def _read_listing(path: str) -> dict[str, str]:
+    """A listing that is missing, damaged or unreadable is a miss."""
+
+    def read() -> Any:
+        if cache_files.is_damaged(path):
+            return {}
+        with open(path, "rb") as file:
+            return json.load(file).get("child_paths") or {}
+
+    try:
+        return dict(retry(read))
+    except (OSError, ValueError):
+        return {}
+
+
+def _are_whole(paths: dict[str, str]) -> bool:
+    """Up to Triton 3.7, a kernel whose binary has gone is still a hit."""
+    binaries = [path for path in paths.values() if path.endswith((".cubin", ".hsaco"))]
+    return all(map(os.path.exists, binaries)) and not any(map(cache_files.is_damaged, paths.values()))
 
 
 def retry(call: Callable[[], Any]) -> Any:
