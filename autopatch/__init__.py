@@ -55,7 +55,7 @@ def pin(kernel: object, /, **config: object) -> None:
     if switch.is_enabled():
         caller = stack.caller()
         pinning.pin(kernel, config, f"autopatch.pin at {caller.f_code.co_filename}:{caller.f_lineno}")
-        registry.reconsider()
+        registry.advance()
         for message in registry.unhonoured():
             log.suspect(message)
 

@@ -17,7 +17,7 @@ import autopatch
 from autopatch.core import edits
 from autopatch.lifecycle import registry
 from autopatch.lifecycle.catalog import PATCHES
-from autopatch.patches.dynamo import spare_entries
+from autopatch.patches.dynamo import duplicate_entries
 
 PAGE = Path(__file__).with_name("patches.md")
 
@@ -45,12 +45,12 @@ def use_what_is_wrapped_late():
 
     ThreadPoolExecutor(1).submit(open_a_block).result()
     for name in ("compile-once", "fx-turns"):
-        spare_entries.prepare(registry.changes()[name])
+        duplicate_entries.prepare(registry.changes()[name])
 
 
 def observe():
     """What each patch changes, and each piece of groundwork, once every module and mode is there."""
-    for module in ("torch._dynamo", *(step.modules[0] for patch in PATCHES for step in patch.steps)):
+    for module in ("torch._dynamo", *(stage.modules[0] for patch in PATCHES for stage in patch.stages)):
         with suppress(ImportError):
             import_module(module)
     found = {}

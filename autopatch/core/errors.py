@@ -15,5 +15,5 @@ class Declined(Exception):
     """Upstream lacks the shape that the patch expects."""
 
 
-class Untested(Declined):
-    """We have not tested the patch with this release. That is no cause for a warning."""
+class Unsuitable(Declined):
+    """The patch only saves time, and does not suit this program. That is no cause for a warning."""

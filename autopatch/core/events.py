@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from . import log, options, redact
+from . import log, options, redact, stalls
 from .locks import Lock, after_fork
 from .scopes import Scope
 
@@ -56,6 +56,8 @@ serial: dict[str, str] = {}  # why a kernel's grid compiled one config at a time
 totals: Counter[str] = Counter()
 on_event: Callable[[], object] = tuple  # is called after each compile, limit hit and tuning
 declined: dict[str, str] = {}  # each patch's reason
+disabled: dict[str, str] = {}  # the same, for those that the user has left out
+untested: set[str] = set()  # the releases, such as "torch 2.17", on which a patch stands aside
 running: set[Scope] = set()
 watchers: dict[int, list[Event]] = {}  # the list of each `autopatch.watch()`
 ready_at: float | None = None  # a forked child keeps it
@@ -88,10 +90,32 @@ def begin(scope: Scope, kind: str, name: str, cause: str, label: str = "") -> No
     running.difference_update([other for other in running.copy() if RUNNING not in other.values])
     running.add(scope)
     if log.shows_info():
-        from . import stalls
-
         stalls.log_start(scope.values[RUNNING])
     on_event()
+
+
+def end(scope: Scope, outcome: str, reason: str = "", **details: Any) -> None:
+    """Note the end of what has begun in this scope, unless that is noted already."""
+    if (entry := scope.values.get(RUNNING)) is not None:
+        seconds = max(0.0, time.time() - entry["start"])
+        add(
+            entry["kind"],
+            entry["name"],
+            seconds,
+            entry["cause"],
+            outcome,
+            reason=reason,
+            label=entry["label"],
+            **details,
+        )
+        scope.values.pop(RUNNING, None)
+
+
+def outcome_of(error: BaseException) -> tuple[str, str]:
+    """Return the outcome and reason of work that an error has ended. A timeout often comes as a SystemExit."""
+    if not isinstance(error, Exception):
+        return "interrupted", type(error).__name__
+    return "failed", f"{type(error).__name__}: {error}"
 
 
 def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **details: Any) -> None:
@@ -117,8 +141,6 @@ def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **detail
         count(functions, name, graph_breaks=breaks)
     options.warn_of_late_variables()
     if event["after_ready"] or log.shows_info():
-        from . import stalls
-
         stalls.log_end(event)
     on_event()
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from . import handover
 from .edits import Edits
 from .scopes import Scopes, here, own_scopes, still_open
-
-# Its tasks are pickled for another interpreter, which has its own torch.
-FOREIGN_POOL = getattr(concurrent.futures, "InterpreterPoolExecutor", None) or ()
 
 
 def follow_helpers(edits: Edits) -> None:
@@ -20,29 +17,17 @@ def follow_helpers(edits: Edits) -> None:
 
 
 def helpers(edits: Edits) -> None:
-    # `run` is left alone: subclasses override it, and replacing it on the instance makes reference cycles.
-    @edits.replacing(threading.Thread, "start")
-    def start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if here.scopes and edits.is_on and getattr(self, "_ident", True) is None:
-            self._autopatch_scopes = still_open(here.scopes)
-        return start.__wrapped__(self, *args, **kwargs)
+    edits.share(handover.thread_starts)
+    edits.add(handover.to_threads, _to_thread)
+    edits.add(handover.to_tasks, _to_task)
 
-    @edits.replacing(threading.Thread, "_bootstrap_inner")
-    def bootstrap(self: Any) -> Any:
-        if "_autopatch_scopes" in self.__dict__:
-            here.scopes = self.__dict__.pop("_autopatch_scopes")
-        return bootstrap.__wrapped__(self)
 
-    @edits.replacing(ThreadPoolExecutor, "submit")
-    def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        scopes = here.scopes
-        if not scopes or not edits.is_on or isinstance(self, FOREIGN_POOL):
-            return submit.__wrapped__(self, fn, *args, **kwargs)
-        try:
-            here.scopes = ()  # submit may start a worker, which must share a scope only while it runs this task
-            return submit.__wrapped__(self, _help, still_open(scopes), fn, *args, **kwargs)
-        finally:
-            here.scopes = scopes
+def _to_thread(thread: Any, is_pools: bool) -> Callable[[], object] | None:
+    return partial(setattr, here, "scopes", still_open(here.scopes)) if here.scopes and not is_pools else None
+
+
+def _to_task(task: handover.Task) -> handover.Task:
+    return partial(_help, still_open(here.scopes), task) if here.scopes else task
 
 
 def _help(scopes: Scopes, task: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,11 +11,12 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from . import log
 from .scopes import Scope, here, scope_value, still_open
+from .steps import Step, make_wrapper
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -81,7 +82,7 @@ class Activity(NamedTuple):
 
 
 class Hold(Scope):
-    """Holds one lock around other people's code. Acquire it inside `run`, which releases it whatever happens.
+    """Holds one lock around other people's code. Acquire it inside `around`, which releases it whatever happens.
 
     The holder's helpers, and nested calls, do not wait for it. They take an inner lock instead, one at a time.
     """
@@ -89,13 +90,14 @@ class Hold(Scope):
     def __init__(self, activity: Activity) -> None:
         super().__init__({})
         self.activity = activity
-        self.outwaited: set[int] = set()  # threads that gave up waiting. They may be helpers that we did not recognise
+        self.gave_up: set[int] = set()  # threads that stopped waiting. They may be helpers that we did not recognise
         self.since = 0.0
+        self.has_waited = False
         self._lock = _NEVER_HELD
 
-    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    def around(self, step: Step | None = None) -> Step:
         try:
-            return function(*args, **kwargs)
+            return (yield) if step is None else (yield from step)
         finally:
             # Not self.release(): a signal handler could run as that call begins.
             try:
@@ -119,8 +121,10 @@ class Hold(Scope):
         return is_held
 
     def release(self) -> None:
-        """Release the lock early, before `run` has ended."""
-        self.run(tuple)
+        """Release the lock before `around` has ended, or where upstream has separate calls to enter and to leave."""
+        step = self.around()
+        next(step)
+        step.close()
 
     def inner_lock(self) -> Lock:
         lock: Lock = vars(self).get("_inner") or vars(self).setdefault("_inner", Lock())
@@ -128,10 +132,11 @@ class Hold(Scope):
 
     def _wait(self) -> bool:
         began = time.monotonic()
+        self.has_waited = True
         while True:
             holder = self._lock.holder or self  # for an instant, a new lock has no holder yet
             deadline = self.activity.deadline(holder)
-            if holder.values and (not deadline or self.thread in holder.outwaited):
+            if holder.values and (not deadline or self.thread in holder.gave_up):
                 return False
             if self._lock.acquire(True, _POLL):
                 return True
@@ -140,7 +145,7 @@ class Hold(Scope):
             if is_overdue or now - began >= _MOST_HOLDERS * max(deadline, _POLL):
                 break
         if deadline:
-            holder.outwaited.add(self.thread)
+            holder.gave_up.add(self.thread)
             log.warn_once(
                 f"a {self.activity.name} waited {deadline:g} s for another thread's {holder.activity.name}, "
                 f"and went on without it. {self.activity.advice}",
@@ -149,15 +154,21 @@ class Hold(Scope):
         return False
 
 
-def run_locked(lock: Lock, activity: Activity, function: Callable[[], T]) -> T:
-    """Call the function under the lock. After the deadline, call it without the lock, as stock would."""
+def locked(lock: Lock, activity: Activity, step: Step | None = None) -> Step:
+    """Hold the lock during a step or the wrapped call. After the deadline, go on without the lock, as stock would."""
     hold = Hold(activity)
 
-    def acquire_and_call() -> T:
+    def acquire_and_go_on() -> Step:
         hold.acquire(lock)
-        return function()
+        return (yield) if step is None else (yield from step)
 
-    return hold.run(acquire_and_call)
+    return hold.around(acquire_and_go_on())
+
+
+def run_locked(lock: Lock, activity: Activity, function: Callable[[], T]) -> T:
+    """Do the same around a plain call."""
+    result: T = make_wrapper(function, [partial(locked, lock, activity)])()
+    return result
 
 
 _flights: weakref.WeakValueDictionary[Hashable, Lock] = weakref.WeakValueDictionary()

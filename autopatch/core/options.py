@@ -29,6 +29,8 @@ class Options(NamedTuple):
     share: str = "main"
     enable: tuple[str, ...] = ()
     disable: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    untested: str = "skip"
     strict: bool = False
     autotune_wait: float = 60.0
     compile_threads: int | None = None

@@ -14,9 +14,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from .steps import Step, make_wrapper
 
 _CLOSES_AT = "the value whose assignment closes this scope"
 
@@ -33,18 +33,22 @@ class Scope:
     def is_mine(self) -> bool:
         return self.thread == get_ident()
 
-    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    def around(self, step: Step | None = None) -> Step:
+        """Keep the scope open during a step, or else during the call that is being wrapped."""
         try:
             here.scopes = (self, *here.scopes)
-            return function(*args, **kwargs)
+            return (yield) if step is None else (yield from step)
         finally:
             try:
                 self.values = {}
             finally:
                 here.scopes = still_open(here.scopes)
 
+    def run(self, function: Callable[[], Any]) -> Any:
+        return make_wrapper(function, [self.around])()
+
     def open(self) -> Scope:
-        """Use this only where upstream has separate calls to enter and to leave. Use `run` everywhere else."""
+        """Use this only where upstream has separate calls to enter and to leave. Use `around` everywhere else."""
         here.scopes = (self, *here.scopes)
         return self
 

@@ -1,4 +1,4 @@
-"""What follows from an event: its log record, and after `mark_ready` a warning. It loads only if one is asked for."""
+"""What follows from an event: its log record, and after `mark_ready` a warning."""
 
 from __future__ import annotations
 

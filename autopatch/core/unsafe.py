@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable
 from contextvars import Context, ContextVar
-from types import FrameType, FunctionType
 from typing import Any
 
 from . import versions
@@ -36,10 +34,13 @@ def stash(name: str, state: object) -> None:
     sys.modules["torch"]._C._stash_obj_in_tls(name, state)
 
 
+def can_unstash() -> bool:
+    return hasattr(sys.modules["torch"]._C, "_remove_obj_from_tls")  # from torch 2.13
+
+
 def unstash(name: str) -> None:
-    native = sys.modules["torch"]._C
-    if hasattr(native, "_remove_obj_from_tls"):  # from torch 2.13
-        native._remove_obj_from_tls(name)
+    if can_unstash():
+        sys.modules["torch"]._C._remove_obj_from_tls(name)
 
 
 def swap_code(function: Any, donor: Any, edits: Edits) -> None:
@@ -56,15 +57,6 @@ def add_properties(instance: Any, edits: Edits, **members: Any) -> None:
     instance.__class__ = type(stock.__name__, (stock,), members)
     edits.changed += [(instance, name) for name in members if not name.startswith("__")]
     edits.on_undo(lambda: setattr(instance, "__class__", stock))
-
-
-def calling_from(frame: FrameType) -> Callable[..., Any]:
-    """Make a caller that has this frame's module, file and line, so that warnings from C code name that line."""
-    code = _CALL.replace(co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno or 0)
-    return FunctionType(code, frame.f_globals)
-
-
-_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 
 _make_token = ContextVar[None]("autopatch.token").set

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import NamedTuple
 
-from .errors import Untested
+from . import options
 
 
 def release(version: object) -> tuple[int, ...]:
@@ -14,7 +14,9 @@ def release(version: object) -> tuple[int, ...]:
 
 
 def loaded(library: str) -> str:
-    return str(getattr(sys.modules.get(library), "__version__", ""))
+    """Return the imported version. It is empty for a module that only shares its name, or is lazy and not loaded."""
+    is_genuine = library in sys.modules and f"{library}._C" in sys.modules
+    return str(getattr(sys.modules[library], "__version__", "")) if is_genuine else ""
 
 
 class Span(NamedTuple):
@@ -27,10 +29,6 @@ class Span(NamedTuple):
     def holds(self) -> bool:
         """Whether the release that is imported lies in this span."""
         return release(self.first) <= release(loaded(self.library)) <= release(self.last or "999")
-
-    def or_untested(self) -> None:
-        if not self.holds():
-            raise Untested(f"not tested with {self.library} {loaded(self.library)}")
 
     def __str__(self) -> str:
         if self.first and self.last:
@@ -54,9 +52,15 @@ STASH_DROPS_A_REFERENCE = Span("torch", last="2.11")
 ALLOCATOR_PER_CONTEXT = Span("triton", "3.5")
 TIMES_A_LONE_CONFIG = Span("triton", last="3.7")
 
-# This race is in LLVM's native code, where no probe can force it.
+# These faults are crashes and races in native code, which no probe can force.
+RESET_FREES_BACKENDS = Span("torch", last="2.8")
 AMD_COMPILES_RACE = Span("triton", last="3.8")
 
 
+def is_trusted(library: str) -> bool:
+    """Whether patches that mirror upstream's logic may apply to the release that is imported."""
+    return library not in TESTED or TESTED[library].holds() or options.current.untested == "apply"
+
+
 def is_too_old(library: str) -> bool:
-    return library in TESTED and () < release(loaded(library)) < release(TESTED[library].first)
+    return not is_trusted(library) and () < release(loaded(library)) < release(TESTED[library].first)

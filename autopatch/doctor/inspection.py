@@ -63,13 +63,12 @@ def _load(findings: dict[str, Any]) -> None:
 
     findings["versions"]["torch"] = str(torch.__version__)
     findings["errors"] += _allocator_errors(torch)
-    for name in ("torch._dynamo", "wrapt", *(step.modules[0] for patch in PATCHES for step in patch.steps)):
+    for name in ("torch._dynamo", *(stage.modules[0] for patch in PATCHES for stage in patch.stages)):
         with suppress(ImportError):
             import_module(name)
-    for name in ("triton", "wrapt"):
-        findings["versions"][name] = getattr(sys.modules.get(name), "__version__", None)
-    if defaults := sys.modules.get("autopatch.patches.config.settings_env.defaults"):  # a variable sets a setting
-        defaults.check_before_compile()
+    findings["versions"]["triton"] = versions.loaded("triton") or None
+    if settings_env := sys.modules.get("autopatch.patches.config.settings_env"):  # a variable sets a setting
+        settings_env.check_before_compile()
 
 
 def _allocator_errors(torch: Any) -> list[str]:

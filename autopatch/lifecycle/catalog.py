@@ -1,6 +1,6 @@
 """Every patch, declared once. docs/patches.md and the tests' lists are made from this; no patch's code is loaded.
 
-A patch's code is the file or folder that bears its name. Where patches wrap one function, the later lies outside.
+A patch's code is the file or folder that bears its name. Where patches add steps to one function, the later runs first.
 """
 
 from __future__ import annotations
@@ -9,19 +9,25 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from autopatch import pins
-from autopatch.core import options, versions
+from autopatch.core import events, options, versions
 
 
-class Step(NamedTuple):
-    function: str  # in the patch's module, or as "submodule.function". With a leading dot, under `autopatch.patches`
+class Stage(NamedTuple):
+    """A part of a patch."""
+
+    function: str  # an attribute of the patch's module, such as "apply" or "timings.apply_to_padding"
     modules: tuple[str, ...]  # the function runs once all of these are imported, and gets the first
+
+    @property
+    def library(self) -> str:
+        return self.modules[0].partition(".")[0]
 
 
 class Mode(NamedTuple):
-    """Something that the user asks for."""
+    """Something that only some programs have, such as a variable or a pin. It may come at any time."""
 
     text: str
-    is_on: Callable[[], bool]
+    is_on: Callable[[], object]
 
     def __str__(self) -> str:
         return f"with {self.text}"
@@ -31,23 +37,16 @@ class Patch(NamedTuple):
     name: str
     folder: str  # under `autopatch.patches`
     purpose: str
-    steps: tuple[Step, ...]
+    stages: tuple[Stage, ...]
     needed: versions.Span | Mode | None = None  # None means always. A patch that is not needed is not loaded
     requires: str | None = None
+    brings: tuple[str, ...] = ()  # AUTOPATCH_ONLY adds these, because the patch needs them on some releases
     is_opt_in: bool = False  # it has to guess, so it needs AUTOPATCH_ENABLE
     tested_only: bool = False  # it depends on upstream's control flow, so it stands aside on an untested release
-    honours: Mode | None = None  # if the patch stands aside while this mode is on, we warn
-
-    def why_disabled(self, chosen: options.Options) -> str:
-        """Return the reason, or an empty string if the patch is not disabled."""
-        if self.name in chosen.disable:
-            return "named in AUTOPATCH_DISABLE"
-        if self.is_opt_in and self.name not in chosen.enable:
-            return "opt-in: name it in AUTOPATCH_ENABLE"
-        return ""
+    honours: Mode | None = None  # if the patch is off while this mode is on, we warn
 
     def why_not_needed(self) -> str:
-        """Return the reason, or an empty string if the patch is needed. Its targets must be imported by now."""
+        """Return the reason, or an empty string if the patch is needed. Its library must be imported by now."""
         if isinstance(self.needed, Mode) and not self.needed.is_on():
             return f"only needed {self.needed}"
         if isinstance(self.needed, versions.Span) and not self.needed.holds():
@@ -55,8 +54,23 @@ class Patch(NamedTuple):
         return ""
 
 
-def on(*modules: str, do: str = "apply") -> tuple[Step, ...]:
-    return (Step(do, modules),)
+def on(*modules: str, do: str = "apply") -> tuple[Stage, ...]:
+    return (Stage(do, modules),)
+
+
+def _may_defer_errors() -> bool:
+    return bool(options.current.strict or options.current.config or MPMD.is_on())
+
+
+def _has_settings() -> bool:
+    chosen = options.current
+    limits = chosen.recompile_limit, chosen.accumulated_recompile_limit, chosen.fail_on_recompile_limit_hit
+    return bool(chosen.config) or limits != (None, None, None)
+
+
+def _cannot_move_outputs() -> bool:
+    is_disabled = "cudagraph-sharing" in events.disabled
+    return "cudagraph-sharing" in events.declined or (versions.CUDA_GRAPHS_ON_ONE_THREAD.holds() and not is_disabled)
 
 
 CONFIG = "torch.utils._config_module"
@@ -67,7 +81,11 @@ COMPILE_FX = "torch._inductor.compile_fx"
 CODECACHE = "torch._inductor.codecache"
 PASSES = "torch._inductor.fx_passes"
 TREES = "torch._inductor.cudagraph_trees"
-PINS = Mode("pins", lambda: pins.exist())
+PINS = Mode("pins", lambda: pins.exist)
+CHOICES = Mode("pins, AUTOPATCH_RECORD, AUTOPATCH_UNPINNED or spmd", pins.asked_for)
+SETTINGS = Mode("a limit variable or AUTOPATCH_CONFIG", _has_settings)
+SPMD = Mode("AUTOPATCH_RANKS=spmd", lambda: options.current.rank_mode == "spmd")
+MPMD = Mode("AUTOPATCH_RANKS=mpmd", lambda: options.current.rank_mode == "mpmd")
 INDUCTORS_CHOICES = Mode("inductor pins, AUTOPATCH_RECORD, AUTOPATCH_UNPINNED or spmd", pins.reach_inductor)
 
 PATCHES = (
@@ -77,6 +95,7 @@ PATCHES = (
         "dynamo",
         "errors found at import are raised later",
         on("torch._dynamo") + on("triton", do="apply_to_triton"),
+        Mode("AUTOPATCH_STRICT, AUTOPATCH_CONFIG or mpmd", _may_defer_errors),
     ),
     Patch(
         "settings-store", "config", "main-thread settings reach every thread", on(CONFIG), versions.SETTINGS_PER_CONTEXT
@@ -92,6 +111,8 @@ PATCHES = (
         "config",
         "limits come from the environment",
         on(CONFIG) + on("torch._dynamo", do="apply_to_dynamo"),
+        SETTINGS,
+        honours=SETTINGS,
     ),
     Patch(
         "settings-children",
@@ -101,7 +122,6 @@ PATCHES = (
         + on("multiprocessing.spawn", CONFIG, do="wrap_spawn")
         + on("joblib.externals.loky.backend.spawn", "joblib", CONFIG, do="wrap_spawn")
         + on("loky.backend.spawn", "loky", CONFIG, do="wrap_spawn"),
-        requires="settings-env",
     ),
     Patch(
         "tracing-flags",
@@ -115,8 +135,8 @@ PATCHES = (
         "fx",
         "an FX trace does not disturb other threads",
         on(SYMBOLIC_TRACE)
-        + on("torch.fx.experimental.proxy_tensor", do="apply_to_exports")
-        + on("torch.export._trace", do="apply_to_export_entries")
+        + on("torch.fx.experimental.proxy_tensor", do="apply_to_make_fx")
+        + on("torch.export._trace", do="apply_to_exports")
         + on("torch.export.exported_program", do="apply_to_decompositions")
         + on(*FRAMES, do="apply_to_compiles"),
         tested_only=True,
@@ -219,18 +239,34 @@ PATCHES = (
         + on("torch._inductor.select_algorithm", do="apply_to_select_algorithm"),
     ),
     Patch(
-        "cudagraph-sharing",
-        "cudagraphs",
-        "each caller of a CUDA graph gets its answer",
-        on(TREES) + on(COMPILE_FX, do=".cudagraphs.first_graph.apply") + on(TREES, do=".compat.copied_outputs.apply"),
-        tested_only=True,
-    ),
-    Patch(
         "cudagraph-threads",
         "compat",
         "reduce-overhead works on any thread",
         on(TREES),
         versions.CUDA_GRAPHS_ON_ONE_THREAD,
+    ),
+    Patch(
+        "cudagraph-sharing",
+        "cudagraphs",
+        "each caller of a CUDA graph gets its answer",
+        on(TREES) + on(COMPILE_FX, do="apply_to_inductor"),
+        brings=("cudagraph-threads", "cudagraph-copies"),
+        tested_only=True,
+    ),
+    Patch(
+        "cudagraph-reuse",
+        "cudagraphs",
+        "a new thread takes over an ended one's graphs",
+        on(TREES),
+        requires="cudagraph-sharing",
+        tested_only=True,
+    ),
+    Patch(
+        "cudagraph-copies",
+        "cudagraphs",
+        "a worker gets copies of a graph's outputs",
+        on(COMPILE_FX) + on(TREES, do="apply_to_trees"),
+        Mode("torch up to 2.12, or where cudagraph-sharing declines", _cannot_move_outputs),
     ),
     Patch(
         "capture-turns",
@@ -283,7 +319,14 @@ PATCHES = (
         + on(HEURISTICS, do="apply_to_cubins"),
     ),
     Patch("triton-cache-io", "triton", "a damaged or full Triton cache is survived", on("triton")),
-    Patch("autotune-choice", "triton", "pins, recording and agreement between ranks", on("triton")),
+    Patch(
+        "autotune-choice",
+        "triton",
+        "pins, recording and agreement between ranks",
+        on("triton"),
+        CHOICES,
+        honours=CHOICES,
+    ),
     Patch("autotune-lock", "triton", "Triton's autotuner is safe from threads", on("triton")),
     Patch(
         "autotune-fast-path",
@@ -295,7 +338,13 @@ PATCHES = (
     ),
     Patch("parallel-compile", "triton", "a cold kernel's configs compile in parallel", on("triton"), tested_only=True),
     Patch("quick-timing", "triton", "a kernel's configs are timed briefly", on("triton"), tested_only=True),
-    Patch("jit-report", "triton", "each compile of a Triton kernel is reported", on("triton")),
+    Patch(
+        "jit-report",
+        "triton",
+        "each compile of a Triton kernel is reported",
+        on("triton") + on("triton.experimental.gluon._runtime", do="apply_to_gluon"),
+    ),
+    Patch("kernel-compile-once", "triton", "threads share a plain kernel's compile", on("triton"), tested_only=True),
     Patch(
         "triton-allocator",
         "triton",
@@ -309,7 +358,7 @@ PATCHES = (
         "distributed",
         "rank 0 serves a tcp:// store",
         on("torch.distributed"),
-        Mode("AUTOPATCH_RANKS=spmd", lambda: options.current.rank_mode == "spmd"),
+        SPMD,
     ),
     Patch(
         "rank-caches",
@@ -318,7 +367,15 @@ PATCHES = (
         on("torch.distributed")
         + on("torch._inductor.runtime.cache_dir_utils", do="apply_to_inductor")
         + on("triton", do="apply_to_triton"),
-        Mode("AUTOPATCH_RANKS=mpmd", lambda: options.current.rank_mode == "mpmd"),
+        MPMD,
+        honours=MPMD,
+    ),
+    Patch(
+        "untested-warning",
+        "compat",
+        "a second thread is told which patches are off",
+        on(*FRAMES) + on("triton", do="apply_to_triton"),
+        Mode("a release on which patches stand aside", lambda: events.untested),
     ),
 )
 NAMES = tuple(patch.name for patch in PATCHES)

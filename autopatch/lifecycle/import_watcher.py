@@ -1,7 +1,7 @@
 """Tells the registry when a patch's target module has run to its end.
 
-Not wrapt's finder: that one calls `importlib.util.find_spec`, which waits for the parent package under Python's import
-lock. If another thread is importing that package, every import in the process then hangs.
+The finder must not call `importlib.util.find_spec`, which waits for the parent package under Python's import lock. If
+another thread is importing that package, every import in the process then hangs.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import registry
+from . import modules, registry
 from .catalog import PATCHES
 
-_WATCHED = {"torch", "triton", *(name for patch in PATCHES for step in patch.steps for name in step.modules)}
+_WATCHED = {"torch", "triton", *(name for patch in PATCHES for stage in patch.stages for name in stage.modules)}
 
 
 class _Finder:
@@ -53,8 +53,14 @@ def exec_watched_module(loader: Any, module: Any) -> None:
     """Run the module with its real loader, and then apply the patches that were waiting for it."""
     module.__loader__ = loader
     module.__spec__.loader = loader
-    loader.exec_module(module)
-    registry.advance(module)
+    name = module.__spec__.name
+    try:
+        modules.running.add(name)
+        loader.exec_module(module)
+    finally:
+        modules.running.discard(name)
+    modules.finished[name] = module
+    registry.advance()
 
 
 _finder = _Finder()

@@ -5,20 +5,21 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from types import ModuleType
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
-from autopatch.core import events, log, versions
+from autopatch.core import events, log, options, versions
 from autopatch.core.edits import Edits
-from autopatch.core.errors import Declined, NotNeeded, Untested
+from autopatch.core.errors import Declined, NotNeeded, Unsuitable
 from autopatch.core.locks import Lock
-from autopatch.core.options import Options
 
-from .catalog import PATCHES, Patch, Step
+from . import selection
+from .catalog import PATCHES, Mode, Patch, Stage
+from .modules import has_run
 
 State = Literal["applied", "not needed", "waiting", "disabled", "declined", "bypassed"]
 
-_lock = Lock()  # steps import no part of torch or Triton, so this lock cannot deadlock with an import
+_lock = Lock()  # a stage imports no part of torch or Triton, so this lock cannot deadlock with an import
 
 
 class PatchStatus(NamedTuple):
@@ -31,43 +32,45 @@ class _Progress:
     def __init__(self, patch: Patch) -> None:
         self.patch = patch
         self.edits = Edits()
-        self.awaited = list(patch.steps)
+        self.awaited = list(patch.stages)
         self.state: State = "waiting"
         self.reason = ""
 
     @_lock.guard
-    def take(self, step: Step, apply: Callable[[Any, Edits], None]) -> None:
-        if step not in self.awaited:  # another thread was first
+    def apply(self, stage: Stage, function: Callable[[Any, Edits], None]) -> None:
+        if stage not in self.awaited:  # another thread was first
             return
         try:
-            apply(sys.modules[step.modules[0]], self.edits)
+            function(sys.modules[stage.modules[0]], self.edits)
         except NotNeeded as why:
-            if self.state == "waiting":
-                self.state = "not needed"
-                self.reason = str(why)
+            self.note_not_needed(str(why))
         else:
             self.state = "applied"
             self.reason = self.patch.purpose
-        self.awaited.remove(step)
+        self.awaited.remove(stage)
+
+    def note_not_needed(self, reason: str) -> None:
+        if self.state == "waiting":
+            self.state = "not needed"
+            self.reason = reason
 
     @_lock.guard
-    def decline(self, step: Step, reason: str) -> bool:
-        is_first = step in self.awaited
-        if is_first:
-            self.stop("declined", reason)
-        return is_first
+    def decline(self, reason: str) -> bool:
+        """End the patch whole, and with it those that build on it. Return False if it had ended already."""
+        if self.state in ("disabled", "declined"):
+            return False
+        for other in _progress.values():
+            if other.patch.requires == self.patch.name:
+                other.decline(f"needs {self.patch.name}, which is declined")
+        self.stop("declined", reason)
+        events.declined[self.patch.name] = reason
+        return True
 
     def stop(self, state: State, reason: str) -> None:
-        """End the patch whole, and with it those that build on it."""
-        for other in _progress.values():
-            if other.patch.requires == self.patch.name and other.state != "disabled":
-                other.stop(state, f"needs {self.patch.name}, which is {state}")
-        self.edits.undo()
         self.awaited = []
+        self.edits.undo()
         self.state = state
         self.reason = reason
-        if state == "declined":
-            events.declined[self.patch.name] = reason
 
     @_lock.guard
     def status(self) -> PatchStatus:
@@ -78,24 +81,22 @@ class _Progress:
 
 
 _progress: dict[str, _Progress] = {}
-_have_run: dict[str, ModuleType] = {}  # Python marks these as finished only after our loader has returned
 
 
 @_lock.guard
-def start(chosen: Options) -> None:
+def start(chosen: options.Options) -> None:
     _progress.update((patch.name, _Progress(patch)) for patch in PATCHES)
-    for patch in PATCHES:
-        if reason := patch.why_disabled(chosen):
-            _progress[patch.name].stop("disabled", reason)
+    events.disabled.update(selection.left_out(chosen))
+    for name, reason in events.disabled.items():
+        _progress[name].stop("disabled", reason)
 
 
 @_lock.guard
 def stop() -> None:
     for progress in reversed(_progress.values()):
-        progress.awaited = []
-        progress.edits.undo()
-    _progress.clear()
-    events.declined.clear()
+        progress.stop("disabled", "autopatch is uninstalled")
+    for notes in (_progress, events.disabled, events.declined, events.untested):
+        notes.clear()
 
 
 def statuses() -> list[PatchStatus]:
@@ -103,75 +104,64 @@ def statuses() -> list[PatchStatus]:
     return [progress.status() for progress in list(_progress.values())]
 
 
-def advance(has_run: ModuleType | None = None) -> None:
-    """Take each step whose modules have all run to their end."""
-    if has_run is not None:
-        _have_run[has_run.__name__] = has_run
+def advance() -> None:
+    """Apply each stage that is needed by now, and whose modules have all run to their end."""
     for progress in list(_progress.values()):
-        for step in list(progress.awaited):
-            library = step.modules[0].partition(".")[0]
+        for stage in list(progress.awaited):
             if versions.is_too_old("torch"):
-                _attempt(progress, step, "torch")
-            elif all(map(_has_run, (library, *step.modules))):
-                _attempt(progress, step, library)
+                _stand_aside(progress, "torch")
+            elif has_run(stage.library):
+                _consider(progress, stage)
 
 
-def _has_run(name: str) -> bool:
-    if (module := sys.modules.get(name)) is None:
-        return False
-    return _have_run.get(name) is module or not getattr(getattr(module, "__spec__", None), "_initializing", False)
+def _consider(progress: _Progress, stage: Stage) -> None:
+    patch = progress.patch
+    is_due = all(map(has_run, stage.modules))
+    if versions.is_too_old(stage.library):
+        _stand_aside(progress, stage.library)
+    elif reason := patch.why_not_needed():
+        if is_due:
+            progress.note_not_needed(reason)
+        if is_due and not isinstance(patch.needed, Mode):
+            progress.awaited = []
+    elif patch.tested_only and not versions.is_trusted(stage.library):
+        _stand_aside(progress, stage.library)
+    elif is_due:
+        _apply(progress, stage)
 
 
-def _attempt(progress: _Progress, step: Step, library: str) -> None:
+def _stand_aside(progress: _Progress, library: str) -> None:
+    """That is no cause for a warning yet. `untested-warning` gives one when a second thread comes."""
+    release = f"{library} {versions.loaded(library)}"
+    if progress.decline(f"not tested with {release}"):
+        events.untested.add(release)
+        for message in unhonoured():
+            log.suspect_later(message)
+
+
+def _apply(progress: _Progress, stage: Stage) -> None:
+    patch = progress.patch
     try:
-        if versions.is_too_old(library):
-            versions.TESTED[library].or_untested()
-        apply = _load(progress.patch, step, library)  # outside the lock, as an import may wait
-        progress.take(step, apply)
+        # We import outside our lock, as an import may wait.
+        module = import_module(f"autopatch.patches.{patch.folder}.{patch.name.replace('-', '_')}")
+        progress.apply(stage, attrgetter(stage.function)(module))
     except Exception as error:  # anything that escapes would leave torch unimportable
         reason = str(error) if isinstance(error, Declined) else f"{type(error).__name__}: {error}"
-        if not progress.decline(step, reason):
-            return
-        if isinstance(error, Untested):
-            for message in unhonoured():
-                log.suspect_later(message)
-        else:
-            name = progress.patch.name
-            log.suspect_later(f"patch {name} declined: {reason}. To accept that, set AUTOPATCH_DISABLE={name}")
-
-
-def reconsider() -> None:
-    """After the program has added pins: take the steps of the patches that were not needed without them."""
-    for progress in list(_progress.values()):
-        if progress.state == "not needed" and progress.patch.honours and not progress.patch.why_not_needed():
-            progress.awaited = list(progress.patch.steps)
-            progress.state = "waiting"
-    advance()
+        if progress.decline(reason) and not isinstance(error, Unsuitable):
+            advice = f"To accept that, set AUTOPATCH_DISABLE={patch.name}"
+            log.suspect_later(f"patch {patch.name} declined: {reason}. {advice}")
 
 
 def unhonoured() -> list[str]:
-    """A message for each pin or mode that the user has asked for, and whose patch stands aside."""
+    """Return a message for each pin or mode that the user has asked for, and whose patch is off but not by name."""
     return [
         f"patch {name} stands aside ({progress.reason}), so it cannot honour {mode.text}"
         for name, progress in list(_progress.items())
-        if progress.state == "declined" and (mode := progress.patch.honours) and mode.is_on()
+        if progress.state == "declined" or progress.reason == selection.NOT_IN_ONLY
+        if (mode := progress.patch.honours) and mode.is_on()
     ]
 
 
 def changes() -> dict[str, Edits]:
-    """What each patch has changed so far."""
+    """Return what each patch has changed so far."""
     return {name: progress.edits for name, progress in _progress.items()}
-
-
-def _load(patch: Patch, step: Step, library: str) -> Callable[[Any, Edits], None]:
-    if reason := patch.why_not_needed():
-
-        def not_needed(module: Any, edits: Edits) -> None:
-            raise NotNeeded(reason)
-
-        return not_needed
-    if patch.tested_only:
-        versions.TESTED[library].or_untested()
-    own = f".{patch.folder}.{patch.name.replace('-', '_')}."
-    module, _, function = (step.function if step.function.startswith(".") else own + step.function).rpartition(".")
-    return getattr(import_module(module, "autopatch.patches"), function)  # type: ignore[no-any-return]

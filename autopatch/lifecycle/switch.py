@@ -6,11 +6,11 @@ import os
 import re
 import sys
 
-from autopatch.core import log, options
+from autopatch.core import log, options, ranks
 from autopatch.core.locks import Lock
 
-from . import import_watcher, registry, variables
-from .catalog import NAMES, PATCHES
+from . import import_watcher, registry, selection, variables
+from .catalog import NAMES
 from .registry import PatchStatus
 
 _lock = Lock()
@@ -41,6 +41,8 @@ def _start() -> None:
         log.reset(be_strict=chosen.strict, show_info=chosen.log == "info")
         _check_environment(chosen)
         registry.start(chosen)
+        for message in registry.unhonoured():
+            log.suspect(message)
         import_watcher.start()
         _is_installed = True
         if chosen.report:
@@ -72,11 +74,12 @@ def status() -> list[PatchStatus]:
     if not (chosen.enabled and will_install):
         reason = "autopatch is not installed in this interpreter" if chosen.enabled else "AUTOPATCH=0"
         return [PatchStatus(name, "disabled", reason) for name in NAMES]
+    left_out = selection.left_out(chosen)
     return [
-        PatchStatus(patch.name, "disabled", reason)
-        if (reason := patch.why_disabled(chosen))
-        else PatchStatus(patch.name, "waiting", "neither torch nor Triton is imported yet")
-        for patch in PATCHES
+        PatchStatus(name, "disabled", left_out[name])
+        if name in left_out
+        else PatchStatus(name, "waiting", "neither torch nor Triton is imported yet")
+        for name in NAMES
     ]
 
 
@@ -89,8 +92,6 @@ def _check_environment(chosen: options.Options) -> None:
     for message in messages:
         log.suspect(message)
     if chosen.rank_mode != "off" or chosen.rank is not None:
-        from autopatch.core import ranks
-
         ranks.check(chosen)
     if chosen.pins or chosen.record or "autopatch.pins.in_force" in sys.modules:
         from autopatch.pins import in_force

@@ -1,4 +1,4 @@
-"""Turns the text of each AUTOPATCH_* variable into its value. It loads only if one is set."""
+"""Turns the text of each AUTOPATCH_* variable into its value."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from autopatch.core.options import BOOLEANS, STDERR, ConfigItem, tidy
 from autopatch.core.setting_names import setting_name, split_setting
@@ -56,8 +57,6 @@ def _path(text: str) -> str:
 
 
 def _store(text: str) -> str:
-    from urllib.parse import unquote, urlsplit
-
     scheme, _, rest = text.partition("://")
     if scheme.lower() == "file" and rest:
         return f"file://{_path(unquote(rest))}"
@@ -98,6 +97,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "share": _one_of("main", "all"),
     "enable": _patch_names,
     "disable": _patch_names,
+    "only": _patch_names,
+    "untested": _one_of("skip", "apply"),
     "strict": _boolean,
     "autotune_wait": _seconds,
     "compile_threads": _whole_number(1),

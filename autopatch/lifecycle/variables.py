@@ -8,17 +8,17 @@ from typing import Any
 
 from autopatch.core.errors import AutopatchError
 from autopatch.core.log import did_you_mean
-from autopatch.core.options import VARIABLES, Options, tidy
+from autopatch.core.options import VARIABLES, Options, tidy, variable_for
 
+from . import selection
 from .catalog import NAMES
+from .variable_values import parse_value
 
 
 def parse(environ: Mapping[str, str] = os.environ) -> Options:
     values: dict[str, Any] = {}
     for field, variable in zip(Options._fields, VARIABLES, strict=True):
         if text := tidy(environ.get(variable, "")):
-            from .variable_values import parse_value
-
             try:
                 values[field] = parse_value(field, text)
             except ValueError as error:
@@ -39,9 +39,10 @@ def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 def unknown_patches(chosen: Options) -> list[str]:
     """These are only warnings, since one setting often serves machines with different versions of autopatch."""
+    known = [*NAMES, *selection.GROUPS]
     return [
-        f"{variable} names {name}, but this autopatch has no such patch.{did_you_mean(name, NAMES)}"
-        for variable, names in (("AUTOPATCH_ENABLE", chosen.enable), ("AUTOPATCH_DISABLE", chosen.disable))
-        for name in names
-        if name not in NAMES
+        f"{variable_for(field)} names {name}, but this autopatch has no such patch.{did_you_mean(name, known)}"
+        for field in ("enable", "disable", "only")
+        for name in getattr(chosen, field)
+        if not selection.matching([name])
     ]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
+from autopatch.core.steps import Step
 
 _in_use: list[str] = []
 
@@ -19,18 +19,18 @@ def contain(path: str) -> bool:
 
 
 def artifact_folders(cache_dir_utils: Any, edits: Edits) -> None:
-    edits.wrap(cache_dir_utils, "temporary_cache_dir", _note_folder, "directory")
-    user = sys.modules.get("torch._inductor.standalone_compile")
-    if getattr(user, "temporary_cache_dir", None) is cache_dir_utils.temporary_cache_dir.__wrapped__:
-        edits.set(user, "temporary_cache_dir", cache_dir_utils.temporary_cache_dir)  # imported before install()
+    edits.wrap(cache_dir_utils, "temporary_cache_dir", _note_folder)
+
+
+def _note_folder(directory: str, *args: Any, **kwargs: Any) -> Step:
+    return _while_in_use(os.path.abspath(directory), (yield))
 
 
 @contextmanager
-def _note_folder(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Iterator[None]:
-    (folder,) = map(os.path.abspath, (*args, *kwargs.values()))
+def _while_in_use(folder: str, block: Any) -> Iterator[None]:
     _in_use.append(folder)
     try:
-        with wrapped(*args, **kwargs):
+        with block:
             yield
     finally:
         _in_use.remove(folder)

@@ -5,12 +5,9 @@ This file only tells whether the user has asked for any of that. The rest loads 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from autopatch.core import options
 
-# in_force.py sets these when it loads.
-exist: Callable[[], bool] = bool
+exist = False  # a file or a call has given a pin
 cover_inductor = False  # a pin file has pins for inductor's choices
 
 
@@ -18,7 +15,7 @@ def asked_for(*, pins_too: bool = True) -> list[str]:
     """The modes that are on. With none, there is no need to describe a launch."""
     chosen = options.current
     modes = []
-    if pins_too and exist():
+    if pins_too and exist:
         modes.append("pins")
     if chosen.unpinned == "first" or (pins_too and chosen.unpinned == "error"):
         modes.append(f"AUTOPATCH_UNPINNED={chosen.unpinned}")

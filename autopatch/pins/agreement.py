@@ -5,15 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autopatch.core import log, options, redact
 
+from . import stores
 from .launch import ChoiceKey, Fits, Items, Launch
 from .pin_file import parse_items
-
-if TYPE_CHECKING:
-    from .stores import Connection
 
 
 def look_up(launch: Launch) -> int | None:
@@ -75,11 +73,9 @@ def _exchange(identity: Any, offer: Items | None) -> bytes | None:
     return None if entry == _encode(offer) else entry
 
 
-def _connection() -> Connection | None:
+def _connection() -> stores.Connection | None:
     if options.current.rank_mode != "spmd":
         return None
-    from . import stores
-
     return stores.connection()
 
 

@@ -11,7 +11,7 @@ from autopatch import pins
 from autopatch.core import log, options
 from autopatch.core.errors import AutopatchError
 
-from . import agreement, in_force
+from . import agreement, in_force, record
 from .launch import UNSET, ChoiceKey, Fits, Items, Launch
 from .pin_file import Pin
 
@@ -109,8 +109,6 @@ def _record(launch: Launch, config: Items) -> None:
 
 def _add(pin: Pin) -> Pin:
     if path := options.current.record:
-        from . import record
-
         try:
             return record.add(path, pin)
         except (OSError, AutopatchError) as error:  # a full disk should not end a training run

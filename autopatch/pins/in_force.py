@@ -13,7 +13,7 @@ from autopatch.core import log, redact
 from autopatch.core.errors import AutopatchError
 from autopatch.core.options import Options
 
-from . import pin_file
+from . import pin_file, record
 from .launch import ChoiceKey, Fits, Items, Launch, has_values
 from .pin_file import Pin, render_items
 from .pin_table import PinTable
@@ -28,23 +28,15 @@ _digest_of_files = ""
 def load(options: Options) -> None:
     global from_files, _digest_of_files
     if options.record:
-        from . import record
-
         record.check(options.record)
     # A run may replay the file that it records to, and the first such run finds nothing there.
     paths = [
         path for path in options.pins if path != options.record or (os.path.exists(path) and os.path.getsize(path))
     ]
     from_files = PinTable(pin for path in paths for pin in pin_file.load(path))
+    pins.exist = bool(from_files.pins or from_code.pins or by_function)
     pins.cover_inductor = any(pin.id for pin in from_files.pins.values())
     _digest_of_files = _digest(from_files.pins.values())
-
-
-def _exist() -> bool:
-    return bool(from_files.pins or from_code.pins or by_function)
-
-
-pins.exist = _exist
 
 
 def digest() -> str:
@@ -74,11 +66,11 @@ def matching(launch: Launch) -> Pin | None:
 def find(launch: Launch) -> int | None:
     """The place in `launch.valid` of the config that a pin gives this launch."""
     for shape in from_files.shapes.get(launch.kernel, ()):
-        if strangers := [name for name in shape.key_names if name not in launch.tuned_by]:
+        if unknown := [name for name in shape.key_names if name not in launch.tuned_by]:
             log.suspect(
-                f"a pin for {launch.kernel} can never match: its key names {', '.join(strangers)}, "
+                f"a pin for {launch.kernel} can never match: its key names {', '.join(unknown)}, "
                 f"but the kernel is tuned by {list(launch.tuned_by)}",
-                topic=("strangers", launch.kernel),
+                topic=("unknown", launch.kernel),
             )
     if (pin := matching(launch)) is None:
         return None

@@ -26,6 +26,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def is_main_thread() -> bool:
+    return _thread.is_main
+
+
 def counts_as_main_thread() -> bool:
     return _thread.is_main or options.current.share == "all"
 

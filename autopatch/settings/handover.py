@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from autopatch.core.steps import Step
+
 from .store import shared_as_seen
 from .views import Block, Frozen, Override, Overrides, View, current, set_view, still_in_force
 
@@ -56,14 +58,14 @@ def run_task(
         del task, args, kwargs  # or a stored exception's traceback would keep them alive
 
 
-def run_compile(compile_it: Callable[[], Any]) -> Any:
-    """Run a compile with one fixed set of values."""
+def with_fixed_values(*args: Any, **kwargs: Any) -> Step:
+    """A step that runs a compile with one fixed set of values."""
     before = current.get()
     frozen = Frozen(shared_as_seen(before).copy())
     task = Block()
     try:
         current.set(View(before.own, _inherited_now(before), frozen, task))
-        return compile_it()
+        return (yield)
     finally:
         frozen.overrides = None
         task.has_ended = True

@@ -21,6 +21,7 @@ from autopatch.lifecycle import allocator_conf
 
 pytestmark = pytest.mark.harmless
 SPANS = {name: span for name, span in vars(versions).items() if isinstance(span, versions.Span)}
+del SPANS["RESET_FREES_BACKENDS"], SPANS["AMD_COMPILES_RACE"]  # no probe can force these
 
 
 def settings_per_process():

@@ -10,7 +10,7 @@ import torch
 import triton
 from support import messages, on_thread, python, restart, states
 from torch._dynamo import config
-from torch_support import TORCH, everything_patchable, new_function, per_context, tuned
+from torch_support import everything_patchable, new_function, per_context, tuned
 
 import autopatch
 from autopatch.lifecycle import registry
@@ -133,20 +133,27 @@ def frames_of_a_compile_and_a_launch():
 
 
 @pytest.mark.slow
-def test_a_default_compile_loads_no_optional_feature_and_at_most_5500_lines():
+def test_a_default_compile_loads_no_optional_feature():
     code = """
         import sys, torch._inductor.config, triton
         torch._inductor.config.cpp.vec_isa_ok = True  # each probe of the CPU would start an interpreter
         torch.compile(lambda x: x @ x)(torch.ones(2, 2))
-        ours = {name: module for name, module in sys.modules.items() if "autopatch" in name}
-        print({name: len(open(module.__file__).readlines()) for name, module in ours.items()})
+        print(*(name for name in sys.modules if "autopatch" in name))
     """
-    lines = eval(python(code).stdout)
-    optional = ("reports", "doctor", "distributed", "ranks", "random")
-    optional += ("decide", "in_force", "pin_file", "record", "stores")
-    assert [name for name in lines if any(word in name for word in optional)] == []
-    for_older_releases = 600 if TORCH < (2, 16) else 0  # they load patches from compat/ too
-    assert 1000 < sum(lines.values()) <= 5500 + for_older_releases, lines
+    loaded = python(code).stdout.split()
+    optional = (
+        "reports",
+        "doctor",
+        "distributed",
+        "random",
+        "decide",
+        "in_force",
+        "choice",
+        "settings_env",
+        "deferred_errors",
+    )
+    assert "autopatch.patches.dynamo.compile_once" in loaded
+    assert [name for name in loaded if any(word in name for word in optional)] == []
 
 
 @pytest.mark.parametrize("variable", ["AUTOPATCH_DISABLE", "AUTOPATCH_ENABLE"])

@@ -90,7 +90,7 @@ def test_with_any_patches_disabled_or_declined_the_rest_work_and_uninstall_leave
 def test_a_changed_signature_declines():
     autopatch.uninstall()
     triton.runtime.Autotuner.prune_configs = lambda self, args, kwargs: self.configs
-    autopatch.install()
+    restart(AUTOPATCH_UNPINNED="first")
     assert "takes ('args', 'kwargs')" in {p.name: p.reason for p in autopatch.status()}["autotune-choice"]
 
 

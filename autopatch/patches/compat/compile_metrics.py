@@ -10,10 +10,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.edits import Edits
 from autopatch.core.errors import Declined
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope, own_scopes, scope_value
+from autopatch.core.shapes import expect, expect_function
 
 
 class _MetricsOfThisCompile:

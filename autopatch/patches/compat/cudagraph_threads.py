@@ -11,13 +11,14 @@ from __future__ import annotations
 import sys
 import threading
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 from autopatch.core import locks, unsafe
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
 from autopatch.core.helpers import follow_helpers
-from autopatch.core.locks import Activity, Lock, run_locked
+from autopatch.core.locks import Activity, Lock, locked
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step, answer
 
 _THREAD_STATE: dict[str, Any] = {
     "tree_manager_containers": dict,
@@ -32,31 +33,29 @@ def apply(trees: Any, edits: Edits) -> None:
     for name in _THREAD_STATE.keys() & vars(expect(trees, "local")):  # what the import has stashed for this thread
         unsafe.pay_for_stash(getattr(trees.local, name))
     follow_helpers(edits)
-    edits.wrap(trees, "get_obj", _get_or_make, "local", "attr_name")
-    edits.wrap(trees, "cudagraphify_impl", _for_each_thread, "model", "inputs")
+    edits.wrap(trees, "get_obj", _get_or_make)
+
+    def for_each_thread(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Step:
+        own = threading.local()
+
+        def run(new_inputs: list[Any]) -> Any:
+            if not hasattr(own, "call"):
+                own.call = cudagraphify_impl.__wrapped__(model, new_inputs, *args, **kwargs)
+            return own.call(new_inputs)
+
+        return answer(run)
+
+    cudagraphify_impl = edits.wrap(trees, "cudagraphify_impl", for_each_thread)
     for step in ("__init__", "run_eager", "record_function"):
-        edits.wrap(trees.CUDAGraphTreeManager, step, _record_alone)
+        edits.wrap(trees.CUDAGraphTreeManager, step, _record_alone, stays_outermost=True)
 
 
-def _get_or_make(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    local, name = args
-    if not hasattr(local, name) and not sys.modules["torch"]._C._is_key_in_tls(name):
-        setattr(local, name, _THREAD_STATE[name]())
-        unsafe.stash(name, getattr(local, name))
-    return wrapped(local, name)
+def _get_or_make(local: Any, attr_name: str) -> Step:
+    if not hasattr(local, attr_name) and not sys.modules["torch"]._C._is_key_in_tls(attr_name):
+        setattr(local, attr_name, _THREAD_STATE[attr_name]())
+        unsafe.stash(attr_name, getattr(local, attr_name))
+    return (yield)
 
 
-def _for_each_thread(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    model, _, *rest = args
-    own = threading.local()
-
-    def run(inputs: list[Any]) -> Any:
-        if not hasattr(own, "call"):
-            own.call = wrapped(model, inputs, *rest, **kwargs)
-        return own.call(inputs)
-
-    return run
-
-
-def _record_alone(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
-    return run_locked(_graph_capture_lock, _RECORDING, partial(wrapped, *args, **kwargs))
+def _record_alone(*args: Any, **kwargs: Any) -> Step:
+    return locked(_graph_capture_lock, _RECORDING)

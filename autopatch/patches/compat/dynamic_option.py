@@ -12,9 +12,11 @@ from __future__ import annotations
 from typing import Any
 
 from autopatch.core import unsafe
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope, here
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step
 
 
 def apply(config_module: Any, edits: Edits) -> None:
@@ -31,8 +33,8 @@ def apply(config_module: Any, edits: Edits) -> None:
         else:
             vars(entry)["user_override"] = value
 
-    def make_patcher(wrapped: Any, module: Any, args: Args, changes: Kwargs) -> Any:
-        stock_change = wrapped(*args, **changes)
+    def make_patcher(module: Any, /, **changes: Any) -> Step:
+        stock_change = yield
         values = {}
         for key, value in changes.items():
             entry = module._config[key]

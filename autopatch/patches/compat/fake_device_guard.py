@@ -18,9 +18,11 @@ from queue import Empty
 from typing import Any
 
 from autopatch.core import locks
-from autopatch.core.edits import Args, Edits, Kwargs, expect_function
+from autopatch.core.edits import Edits
 from autopatch.core.errors import NotNeeded
 from autopatch.core.native_threads import start_native_thread
+from autopatch.core.shapes import expect_function
+from autopatch.core.steps import Step
 
 
 def apply(_: Any, edits: Edits) -> None:
@@ -37,14 +39,14 @@ def apply(_: Any, edits: Edits) -> None:
             made.put(None)
         SimpleQueue().get()  # sleep for good
 
-    def ensure_lasting_guard(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
+    def ensure_lasting_guard(*args: Any, **kwargs: Any) -> Step:
         nonlocal has_lasting_owner
         if not has_lasting_owner and threading.current_thread() is not threading.main_thread():
             made = SimpleQueue[None]()
             with suppress(RuntimeError, Empty):  # no new thread can start: go on as stock does
                 start_native_thread(partial(own_guard, made))
                 made.get(timeout=locks.SHORT_WAIT)
-        wrapped()
+        yield
         has_lasting_owner = True
 
     edits.wrap(torch._C, "_ensureCUDADeviceGuardSet", ensure_lasting_guard)

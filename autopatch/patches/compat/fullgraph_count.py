@@ -21,7 +21,7 @@ def apply(eval_frame: Any, edits: Edits) -> None:
     counting_thread: int | None = None
 
     @edits.replacing(eval_frame, "set_fullgraph_compiled_frame_count")
-    def swap_own_count(count: int) -> Any:
+    def swap_own_count(count: int, /) -> Any:
         nonlocal counting_thread
         swap = swap_own_count.__wrapped__
         if not edits.is_on:

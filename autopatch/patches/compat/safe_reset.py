@@ -18,10 +18,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 from autopatch.core import versions
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
 from autopatch.core.errors import NotNeeded
 from autopatch.core.scopes import Scope, own_scopes, scope_value
-from autopatch.patches.dynamo import entries, frames, spare_entries
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step
+from autopatch.patches.dynamo import duplicate_entries, entries, frames
 
 _MAY_FREE = "whether this reset may free the caches"
 
@@ -33,12 +35,12 @@ _marked_regions: dict[int, set[int]] = {}  # by id of the code object
 
 
 def apply(convert_frame: Any, edits: Edits) -> None:
-    if not versions.Span("torch", "2.9").holds():
-        raise NotNeeded("on torch 2.8 a cache entry cannot outlast a reset, which frees the entry's backend")
+    if versions.RESET_FREES_BACKENDS.holds():
+        raise NotNeeded("on torch 2.8 a cache entry cannot survive a reset, which frees the entry's backend")
     dynamo = sys.modules["torch._dynamo"]
-    expect(entries.native(), "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+    expect(frames.native(), "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
     edits.share(entries.cache_entries, convert_frame)
-    spare_entries.prepare(edits)
+    edits.share(duplicate_entries.duplicate_entries, convert_frame)
     edits.on_undo(_in_use.clear)
     frames.wrap_conversion(edits, _before_compile)
     if hasattr(dynamo.eval_frame, "_next_isolate_recompiles_id"):  # from torch 2.13
@@ -49,35 +51,38 @@ def apply(convert_frame: Any, edits: Edits) -> None:
     edits.wrap(dynamo.eval_frame, "reset_code", _reset_code)
 
 
-def _look_at_threads(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+def _look_at_threads(*args: Any, **kwargs: Any) -> Step:
+    return _in_one_reset()
+
+
+def _in_one_reset(step: Step | None = None) -> Step:
     """Look at the other threads' stacks before and after a whole reset. Doing so for each function would be slow."""
     may_free = not _others_in_calls() and not _callers - {get_ident()}
-    result = Scope({_MAY_FREE: may_free}).run(wrapped, *args, **kwargs)
+    result = yield from Scope({_MAY_FREE: may_free}).around(step)
     if may_free or not _others_in_calls():
         _in_use.clear()
     return result
 
 
-def _reset_code(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+def _reset_code(code: CodeType, /) -> Step:
     may_free = scope_value(_MAY_FREE, among=own_scopes())
     if may_free is None:  # the user resets one function
-        return _look_at_threads(_reset_code, None, (wrapped, None, args, kwargs), {})
-    (code,) = args
+        return (yield from _in_one_reset(_reset_code(code)))
     if may_free:
         _marked_regions.pop(id(code), None)
-        return wrapped(code)
+        return (yield)
     return _empty(code)
 
 
 def _empty(code: CodeType) -> None:
     """Make a function's entries match no call and count against no limit, without freeing them."""
-    native = entries.native()
+    native = frames.native()
     entries.wait_until_filed()  # or that entry would outlive what dynamo knows of it
     for entry in entries.of(code):
         guards = entry.guard_manager
         if entry.code is not None:
             _in_use.extend([entry.code, guards, guards.root, guards.diff_guard_root])
-            spare_entries.invalidate(guards, spare_entries.spare_guards())
+            duplicate_entries.invalidate(guards, duplicate_entries.uncounted_guards())
         entry.guard_manager._autopatch_uncounted = True
     default = native._FrameAction.DEFAULT
     native.set_code_exec_strategy(code, native._FrameExecStrategy(default, default))
@@ -114,26 +119,26 @@ def _current_frames() -> Any:
     return sys._current_frames()
 
 
-def _before_compile(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+def _before_compile(
+    converter: Any, /, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, **kwargs: Any
+) -> Step:
     _callers.add(get_ident())
-    if _emptied.pop(id(args[0].f_code), None) is not None:
-        frame_state = args[3] if len(args) > 3 else kwargs["frame_state"]
+    if _emptied.pop(id(frame.f_code), None) is not None:
         frame_state.clear()  # this holds what dynamo has learnt of the function, and we can reach it only here
-    return wrapped(*args, **kwargs)
+    return (yield)
 
 
-def _note_region(wrapped: Any, context: Any, args: Args, kwargs: Kwargs) -> None:
-    wrapped(*args, **kwargs)
+def _note_region(context: Any, /, *args: Any, **kwargs: Any) -> Step:
+    yield
     if context._isolate_recompiles_id >= 0:
         _regions[context._isolate_recompiles_id] = context
 
 
-def _note_marks(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
+def _note_marks(callback: Any, /, frame: Any, *args: Any, **kwargs: Any) -> Step:
     """If the result has a strategy, such as run-only, dynamo's C code marks the region with it."""
-    region = entries.current_region()
-    result = wrapped(*args, **kwargs)
-    if region in _regions:
+    result = yield
+    if (miss := frames.here.miss) is not None and miss.region in _regions:
         action = result.frame_exec_strategy.cur_action
         if action != type(action).DEFAULT:
-            _marked_regions.setdefault(id(args[0].f_code), set()).add(region)
+            _marked_regions.setdefault(id(frame.f_code), set()).add(miss.region)
     return result

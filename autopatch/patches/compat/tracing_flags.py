@@ -16,10 +16,12 @@ from importlib import import_module
 from typing import Any
 
 from autopatch.core import unsafe
-from autopatch.core.edits import Args, Edits, Kwargs, expect, expect_function
+from autopatch.core.edits import Edits
 from autopatch.core.errors import Declined, NotNeeded
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope, assign_scope_value, scope_value
+from autopatch.core.shapes import expect, expect_function
+from autopatch.core.steps import Step
 from autopatch.patches.fx import traces
 
 # The scopes in the process that have set a flag. Each warm call reads flags several times, and mostly this is empty.
@@ -59,12 +61,12 @@ def is_fx_symbolic_tracing() -> bool:
     return False
 
 
-def _trace_with_flag(wrapped: Any, tracer: Any, args: Args, kwargs: Kwargs) -> Any:
+def _trace_with_flag(*args: Any, **kwargs: Any) -> Step:
     """torch sets this flag with a `global` statement, which nothing can intercept."""
     scope = Scope({"_is_fx_tracing_flag": True})
     try:
         _autopatch_scopes.add(scope)
-        return scope.run(wrapped, *args, **kwargs)
+        return (yield from scope.around())
     finally:
         _autopatch_scopes.discard(scope)
 
@@ -80,13 +82,17 @@ def apply(compiler: Any, edits: Edits) -> None:
         edits.wrap(compiler, "_compile_session_context", _session_of_this_thread)
 
 
+def _session_of_this_thread(*args: Any, **kwargs: Any) -> Step:
+    return _with_compiling_flag((yield))
+
+
 @contextmanager
-def _session_of_this_thread(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Iterator[None]:
+def _with_compiling_flag(session: Any) -> Iterator[None]:
     scope = Scope({"_is_compiling_flag": True})
     try:
         _autopatch_scopes.add(scope)
         scope.open()
-        with wrapped(*args, **kwargs):
+        with session:
             yield
     finally:
         scope.close()

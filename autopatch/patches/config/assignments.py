@@ -36,13 +36,14 @@ class Origin:
         return f"{self.file}:{self.line} on thread {self.thread}"
 
 
-def is_torch(module: str) -> bool:
-    return module == "torch" or module.startswith("torch.")
+@lru_cache(maxsize=1024)
+def is_torch(module: object) -> bool:
+    return str(module).partition(".")[0] == "torch"
 
 
 @lru_cache(maxsize=1024)
 def is_users(module: str) -> bool:
-    return not (is_torch(str(module)) or str(module).startswith(_HELPERS))
+    return not (is_torch(module) or str(module).startswith(_HELPERS))
 
 
 def find_origin(frame: FrameType) -> Origin | None:
@@ -55,10 +56,18 @@ def find_origin(frame: FrameType) -> Origin | None:
         function = frame.f_code.co_name
         if (module, function) in _PUBLIC_SETTERS:
             setter = function
-        elif is_torch(str(module)) and (module != _CONFIG_MODULE or function in _PATCH_METHODS):
+        elif is_torch(module) and (module != _CONFIG_MODULE or function in _PATCH_METHODS):
             return None
         frame = frame.f_back
     return Origin(frame, setter)
+
+
+def is_read_by_user(frame: FrameType) -> bool:
+    """Take a quick look from one of the config module's frames. A worker's warm call has torch read many settings."""
+    reader = frame
+    while reader.f_globals is frame.f_globals and reader.f_back is not None:
+        reader = reader.f_back
+    return not is_torch(reader.f_globals.get("__name__")) and find_origin(frame) is not None
 
 
 Place = tuple[str, str]  # a config module's name and a key

@@ -8,8 +8,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from autopatch.core import log
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
 from autopatch.core.errors import NotNeeded
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step
 
 # The ContextVars that mark a config module's caches as dirty, each with the value that means so.
 DIRTY_FLAGS = {"_hash_dirty_var": True, "_get_dict_dirty_keys_var": None}
@@ -36,22 +38,21 @@ def loaded_configs() -> list[Any]:
     return list(found.values())
 
 
-def is_kept_apart(module: Any) -> bool:
+def is_never_shared(module: Any) -> bool:
     """We never share these settings. One thread's way to load a checkpoint could overwrite another thread's file."""
     return bool(module.__name__ == "torch.utils.serialization.config")
 
 
 def for_every_config(config_module: Any, edits: Edits, visit: Callable[[Any], None]) -> None:
-    def install_and_visit(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-        result = wrapped(*args, **kwargs)
-        module = args[0] if args else kwargs["module"]
+    def install_and_visit(module: Any, *args: Any, **kwargs: Any) -> Step:
+        result = yield
         try:
             visit(module)
         except Exception as error:  # we are inside the import of `module`
             log.suspect_later(f"{module.__name__} is left as torch made it: {type(error).__name__}: {error}")
         return result
 
-    edits.wrap(config_module, "install_config_module", install_and_visit, "module")
+    edits.wrap(config_module, "install_config_module", install_and_visit)
     for module in loaded_configs():
         visit(module)
 
@@ -64,3 +65,12 @@ def forget_cached_keys() -> None:
             state["_is_dirty"] = True
         for name in DIRTY_FLAGS.keys() & state:
             setattr(module, name, ContextVar(name, default=DIRTY_FLAGS[name]))
+
+
+def resolve(module: Any, key: str) -> tuple[str, str]:
+    """Return the module's name and the key that an alias stands for, as far as loaded modules can tell."""
+    name = module.__name__
+    while (entry := getattr(sys.modules.get(name), "_config", {}).get(key)) and entry.alias:
+        own = entry.alias.startswith(f"{name}.")
+        name, key = (name, entry.alias.removeprefix(f"{name}.")) if own else entry.alias.rsplit(".", 1)
+    return name, key

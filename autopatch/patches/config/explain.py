@@ -16,10 +16,9 @@ from autopatch.settings.store import Setting, shared_as_seen
 from autopatch.settings.views import current
 
 from . import assignments
-from .discovery import loaded_configs
+from .discovery import loaded_configs, resolve
 from .notes import latest_shared
 from .settings_children.child import notes
-from .settings_env.defaults import resolve
 
 Rule = Literal["forced", "patch", "own", "inherited", "shared", "raised", "parent", "variable", "default"]
 

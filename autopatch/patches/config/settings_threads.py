@@ -9,13 +9,13 @@ Remove when: `settings-store` and `triton-allocator` go.
 from __future__ import annotations
 
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextvars import Context, copy_context
+from functools import partial
 from typing import Any
 
+from autopatch.core import handover
 from autopatch.core.edits import Edits
-from autopatch.core.helpers import FOREIGN_POOL
 from autopatch.settings.handover import for_task, for_thread, run_task
 from autopatch.settings.views import EMPTY, current
 
@@ -33,30 +33,24 @@ def apply_to_triton(triton: Any, edits: Edits) -> None:
 
 
 def settings(edits: Edits) -> None:
-    @edits.replacing(threading.Thread, "start")
-    def start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        view = current.get()
-        if view is not EMPTY and edits.is_on and getattr(self, "_ident", True) is None:
-            if sys.version_info < (3, 14):
-                self._autopatch_view = for_thread(view)
-            elif self._context is None:  # a context that the caller chose is theirs
-                self._context = copy_context() if sys.flags.thread_inherit_context else Context()
-                self._context.run(current.set, for_thread(view))
-        return start.__wrapped__(self, *args, **kwargs)
+    edits.share(handover.thread_starts)
+    edits.add(handover.to_threads, _to_thread)
+    edits.add(handover.to_tasks, _to_task)
 
-    @edits.replacing(threading.Thread, "_bootstrap_inner")
-    def bootstrap(self: Any) -> Any:
-        if "_autopatch_view" in self.__dict__:
-            current.set(self.__dict__.pop("_autopatch_view"))
-        return bootstrap.__wrapped__(self)
 
-    @edits.replacing(ThreadPoolExecutor, "submit")
-    def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        view = current.get()
-        if view is EMPTY or not edits.is_on or isinstance(self, FOREIGN_POOL):
-            return submit.__wrapped__(self, fn, *args, **kwargs)
-        try:
-            current.set(EMPTY)  # submit may start a worker, which must have these settings only while it runs this task
-            return submit.__wrapped__(self, run_task, for_task(view), view.frozen, fn, *args, **kwargs)
-        finally:
-            current.set(view)
+def _to_thread(thread: Any, is_pools: bool) -> Callable[[], object] | None:
+    view = current.get()
+    if view is EMPTY:
+        return None
+    view = EMPTY if is_pools else for_thread(view)
+    if sys.version_info < (3, 14):
+        return partial(current.set, view)
+    if thread._context is None:  # a context that the caller chose is theirs
+        thread._context = copy_context() if sys.flags.thread_inherit_context else Context()
+        thread._context.run(current.set, view)
+    return None
+
+
+def _to_task(task: handover.Task) -> handover.Task:
+    view = current.get()
+    return task if view is EMPTY else partial(run_task, for_task(view), view.frozen, task)

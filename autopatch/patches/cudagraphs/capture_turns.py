@@ -12,14 +12,15 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
 from autopatch.core.helpers import follow_helpers
-from autopatch.core.locks import SHORT_WAIT, Activity, Hold, run_locked
+from autopatch.core.locks import SHORT_WAIT, Activity, Hold, locked, run_locked
+from autopatch.core.steps import Step
 from autopatch.patches.devices import CAPTURE, TUNING, device_lock
 
 _SYNCHRONIZE = Activity("synchronize", lambda holder: SHORT_WAIT, "That capture may fail, as on stock torch.")
 _captures: dict[Hold, int] = {}  # the device of each. A hold has values for as long as it lasts
-_synchronizing: set[int] = set()  # threads
+_synchronizing: dict[int, int | None] = {}  # by thread: the device, if we know it
 
 
 def apply(torch: Any, edits: Edits) -> None:
@@ -27,15 +28,15 @@ def apply(torch: Any, edits: Edits) -> None:
     for capture in filter(None, (torch.cuda.graph, getattr(torch.accelerator, "Graph", None))):
         edits.wrap(capture, "__enter__", _enter)
         edits.wrap(capture, "__exit__", _leave)
-    for name in vars(torch._C).keys() & {"_cuda_synchronize", "_accelerator_synchronizeDevice"}:
-        edits.wrap(torch._C, name, _synchronize)
+    for name in sorted(vars(torch._C).keys() & {"_cuda_synchronize", "_accelerator_synchronizeDevice"}):
+        _wrap_synchronize(torch, name, edits)
 
 
 def apply_to_inductor(heuristics: Any, edits: Edits) -> None:
     edits.wrap(heuristics, "CachingAutotuner.bench", _time_apart)
 
 
-def _enter(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
+def _enter(capture: Any, /, *args: Any, **kwargs: Any) -> Step:
     """Upstream enters and leaves in two calls. If Ctrl-C lands between them, others wait out one deadline."""
     stream = getattr(capture, "capture_stream", None)
     device = sys.modules["torch"].accelerator.current_device_index() if stream is None else stream.device_index
@@ -44,38 +45,42 @@ def _enter(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
         hold.acquire(device_lock(device))
         _captures[hold] = device
         deadline = time.monotonic() + 1  # a synchronize that takes longer has reached the driver, and does no harm
-        while _synchronizing and time.monotonic() < deadline:
+        while {device, None} & set(_synchronizing.values()) and time.monotonic() < deadline:
             time.sleep(0.0001)
-        return wrapped(*args, **kwargs)
+        return (yield)
     except BaseException:
         hold.release()
         _captures.pop(hold, None)
         raise
 
 
-def _leave(wrapped: Any, capture: Any, args: Args, kwargs: Kwargs) -> Any:
+def _leave(capture: Any, /, *args: Any, **kwargs: Any) -> Step:
     hold = vars(capture).pop("_autopatch_hold", Hold(CAPTURE))  # it may have been entered before install()
     try:
-        return hold.run(wrapped, *args, **kwargs)
+        return (yield from hold.around())
     finally:
         _captures.pop(hold, None)
 
 
-def _synchronize(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    try:
-        _synchronizing.add(get_ident())
-        if not _captures:
-            return wrapped(*args)
-        device = args[0] if args else sys.modules["torch"].accelerator.current_device_index()
-        if not any(hold.values and its_device == device for hold, its_device in _captures.copy().items()):
-            return wrapped(*args)
-    finally:
-        _synchronizing.discard(get_ident())
-    return run_locked(device_lock(device), _SYNCHRONIZE, partial(wrapped, *args))
+def _wrap_synchronize(torch: Any, name: str, edits: Edits) -> None:
+    @edits.replacing(torch._C, name)
+    def synchronize(*args: Any) -> Any:
+        try:
+            device = args[0] if args else torch.accelerator.current_device_index()
+        except RuntimeError:  # there is no accelerator, and upstream's function will say so
+            device = None
+        thread = get_ident()
+        try:
+            _synchronizing[thread] = device
+            if not _captures or not any(hold.values and its == device for hold, its in _captures.copy().items()):
+                return synchronize.__wrapped__(*args)
+        finally:
+            _synchronizing.pop(thread, None)
+        return run_locked(device_lock(device), _SYNCHRONIZE, partial(synchronize.__wrapped__, *args))
 
 
-def _time_apart(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+def _time_apart(tuner: Any, /, *args: Any, **kwargs: Any) -> Step:
     device = getattr(tuner.device_props, "index", None)
     if device is None:  # under `compile_on_one_rank`, a kernel runs on the current device
         device = tuner.get_device_interface().current_device() if tuner.device_props.type != "cpu" else 0
-    return run_locked(device_lock(device), TUNING, partial(wrapped, *args, **kwargs))
+    return locked(device_lock(device), TUNING)

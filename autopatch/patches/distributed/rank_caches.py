@@ -15,7 +15,9 @@ import sys
 from typing import Any
 
 from autopatch.core import ranks
-from autopatch.core.edits import Args, Edits, Kwargs, expect_function
+from autopatch.core.edits import Edits
+from autopatch.core.shapes import expect_function
+from autopatch.core.steps import Step
 from autopatch.patches import artifact_folders
 
 TRITON = "TRITON_CACHE_DIR"
@@ -60,9 +62,9 @@ def apply(distributed: Any, edits: Edits) -> None:
         edits.wrap(distributed.distributed_c10d, "_update_default_pg", _learn_rank)
 
 
-def _learn_rank(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
+def _learn_rank(*args: Any, **kwargs: Any) -> Step:
     """This is where a rank without a launcher's variables learns who it is, before it starts any child."""
-    wrapped(*args, **kwargs)
+    yield
     if ranks.process_group():
         os.environ[ranks.HANDED_DOWN] = f"{ranks.rank()},{ranks.launcher_rank()}"
         _place_variables()
@@ -77,9 +79,9 @@ def apply_to_inductor(cache_dir_utils: Any, edits: Edits) -> None:
         os.environ[INDUCTOR] = os.environ.get(INDUCTOR) or default()
         _place_variables()
 
-    def place_and_answer(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    def place_and_answer(*args: Any, **kwargs: Any) -> Step:
         place()
-        return wrapped(*args, **kwargs)
+        return (yield)
 
     edits.wrap(cache_dir_utils, "cache_dir", place_and_answer)
     place()  # for modules that took `cache_dir` before install()
@@ -87,18 +89,18 @@ def apply_to_inductor(cache_dir_utils: Any, edits: Edits) -> None:
 
 def apply_to_triton(triton: Any, edits: Edits) -> None:
     _begin(edits)
-    edits.wrap(type(triton.knobs.cache), "get_triton_dir", _default_folder, "dirname")
+    edits.wrap(type(triton.knobs.cache), "get_triton_dir", _default_folder)
     edits.wrap(triton.runtime.cache, "FileCacheManager.__init__", _open_own_folder)
 
 
-def _default_folder(wrapped: Any, knobs: Any, args: Args, kwargs: Kwargs) -> Any:
-    folder = wrapped(*args, **kwargs)
-    return _with_level(folder) if "cache" in (*args, *kwargs.values()) else folder
+def _default_folder(knobs: Any, /, dirname: str, *args: Any, **kwargs: Any) -> Step:
+    folder = yield
+    return _with_level(folder) if dirname == "cache" else folder
 
 
-def _open_own_folder(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
+def _open_own_folder(*args: Any, **kwargs: Any) -> Step:
     ranks.require_rank_for_mpmd()
     _place_variables()
     if "dir" in vars(knobs := sys.modules["triton"].knobs.cache):  # assigned in code, which outranks the variable
         knobs.dir = _with_level(knobs.dir)
-    return wrapped(*args, **kwargs)
+    return (yield)

@@ -11,7 +11,8 @@ from __future__ import annotations
 from typing import Any
 
 from autopatch.core import options
-from autopatch.core.edits import Edits, expect
+from autopatch.core.edits import Edits
+from autopatch.core.shapes import expect
 from autopatch.pins import stores
 
 

@@ -13,48 +13,49 @@ from __future__ import annotations
 from threading import get_ident
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, load
+from autopatch.core.edits import Edits
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step
 
-from . import entries, frames, limit_report
+from . import duplicate_entries, entries, frames, limit_report
 
 
 def apply(convert_frame: Any, edits: Edits) -> None:
-    can_stop_reordering = hasattr(entries.native(), "_set_lru_cache")  # from torch 2.10
+    expect(convert_frame.config, "enable_compiler_collectives")
+    can_stop_reordering = hasattr(frames.native(), "_set_lru_cache")  # from torch 2.10
+    duplicate = duplicate_entries.prepare(edits)
 
-    def reuse_or_compile(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        frame = args[0]
+    def reuse_or_compile(converter: Any, /, frame: Any, *args: Any, **kwargs: Any) -> Step:
         lookup = entries.current_lookup()
         # With compiler collectives, a rank that skipped a compile would leave the others waiting.
         if lookup is None or convert_frame.config.enable_compiler_collectives:
-            return wrapped(*args, **kwargs)
+            return (yield)
         entries.wait_until_filed()
-        if any(hasattr(entry.guard_manager, "_autopatch_is_spent") for entry in entries.of(frame.f_code)):
-            load("dynamo.spare_entries").invalidate_spent(frame.f_code)
+        duplicate_entries.invalidate_those_that_never_match(frame.f_code)
         for code, guards, compile_id in entries.candidates(frame, lookup):
-            if guards.check(frame.f_locals) and may_lend(code):
+            if guards.check(frame.f_locals) and may_reuse(code):
                 limit_report.note_shared(frame)
-                return load("dynamo.spare_entries").lend(edits, code, guards, compile_id)
-        return wrapped(*args, **kwargs)
+                return duplicate(code, guards, compile_id)
+        return (yield)
 
-    def may_lend(code: Any) -> bool:
+    def may_reuse(code: Any) -> bool:
         """If the same miss keeps coming, dynamo's lookup disagrees with ours. Then we let dynamo compile."""
         nonlocal can_stop_reordering
-        loan = get_ident(), id(code)
-        if loan in entries.lent:
+        use = get_ident(), id(code)
+        if use in entries.reused:
             if not can_stop_reordering:
                 return False
             can_stop_reordering = False
             _stop_reordering(edits)
-        entries.lent.add(loan)
+        entries.reused.add(use)
         return True
 
     edits.share(entries.cache_entries, convert_frame)
     frames.wrap_conversion(edits, reuse_or_compile)
-    frames.wrap_miss(edits, entries.run_with_lookup)
 
 
 def _stop_reordering(edits: Edits) -> None:
     """A hit moves its entry to the front, so a lookup on another thread can pass it by."""
-    entries.native()._set_lru_cache(False)
-    edits.on_undo(lambda: entries.native()._set_lru_cache(True))
-    entries.lent.clear()
+    frames.native()._set_lru_cache(False)
+    edits.on_undo(lambda: frames.native()._set_lru_cache(True))
+    entries.reused.clear()

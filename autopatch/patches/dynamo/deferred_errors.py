@@ -10,34 +10,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from autopatch.core import log, options
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core import log, ranks
+from autopatch.core.edits import Edits
+from autopatch.core.steps import Step
 
 
 def apply(dynamo: Any, edits: Edits) -> None:
-    @edits.replacing(dynamo, "optimize")  # torch.compile itself is known to dynamo by identity
-    def checked_optimize(*args: Any, **kwargs: Any) -> Any:
-        if edits.is_on:
-            _check()
-        return checked_optimize.__wrapped__(*args, **kwargs)
-
-    # Pickle finds a function by its module and name, and eval_frame still holds the original.
-    checked_optimize.__module__ = dynamo.__name__
-
-
-def _check() -> None:
-    options.warn_of_late_variables()
-    if options.current.rank_mode == "mpmd":
-        from autopatch.core import ranks
-
-        ranks.require_rank_for_mpmd()
-    log.raise_deferred()
+    edits.wrap(dynamo, "optimize", _raise_before_compile)  # torch.compile itself is known to dynamo by identity
 
 
 def apply_to_triton(triton: Any, edits: Edits) -> None:
     edits.wrap(triton.runtime, "Autotuner.prune_configs", _raise_before_tuning)
 
 
-def _raise_before_tuning(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+def _raise_before_compile(*args: Any, **kwargs: Any) -> Step:
+    ranks.require_rank_for_mpmd()
     log.raise_deferred()
-    return wrapped(*args, **kwargs)
+    return (yield)
+
+
+def _raise_before_tuning(*args: Any, **kwargs: Any) -> Step:
+    log.raise_deferred()
+    return (yield)

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
 from autopatch.core.locks import after_fork
-from autopatch.core.scopes import Scope, own_scopes, scope_value
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step
 
 from . import frames
 
-_DEFAULT_REGION = -1
 BACKEND_LINKS = "_torchdynamo_orig_backend", "_torchdynamo_orig_callable"  # the second is torch 2.8's name
 
 
@@ -30,36 +28,37 @@ class Lookup(NamedTuple):
         mine = self.backend()
         its = entry.backend()
         is_same = its is mine or (type(its) is type(mine) and its == mine)
-        return is_same and entry.region in (self.region, _DEFAULT_REGION)
+        return is_same and entry.region in (self.region, frames.DEFAULT_REGION)
 
 
 # The newest result and its frame's code, both weakly, and the thread that is about to file it.
 _unfiled: list[tuple[Any, Any, int]] = []
-lent: set[tuple[int, int]] = set()  # each thread and code that `compile-once` has paired since guards last changed
+reused: set[tuple[int, int]] = set()  # each thread, and the id of the code that it has reused since guards last changed
 after_fork(_unfiled.clear)
-after_fork(lent.clear)
-
-
-def native() -> Any:
-    return sys.modules["torch"]._C._dynamo.eval_frame
+after_fork(reused.clear)
 
 
 def of(code: Any) -> list[Any]:
-    return list(native()._debug_get_cache_entry_list(code))
-
-
-def current_region() -> int:
-    return int(getattr(native(), "get_eval_frame_isolate_recompiles_id", lambda: _DEFAULT_REGION)())
+    return list(frames.native()._debug_get_cache_entry_list(code))
 
 
 def current_lookup() -> Lookup | None:
     """Return the lookup whose miss this thread is handling."""
-    lookup: Lookup | None = scope_value(Lookup, among=own_scopes())
-    return lookup
+    miss = frames.here.miss
+    if miss is None:
+        return None
+    link = BACKEND_LINKS[0] if hasattr(miss.callback, BACKEND_LINKS[0]) else BACKEND_LINKS[1]
+    backend = miss.callback
+    while hasattr(backend, link):
+        backend = getattr(backend, link)
+    try:
+        return Lookup(weakref.ref(backend), miss.region)
+    except TypeError:  # this backend takes no weak reference, so we never reuse its entries
+        return None
 
 
 def candidates(frame: Any, lookup: Lookup) -> Iterator[tuple[Any, Any, Any]]:
-    """The code, guards and compile id of each entry whose guards the lookup would check, in its order."""
+    """Yield the code, guards and compile id of each entry whose guards the lookup would check, in its order."""
     found = [
         (filed.region != lookup.region, entry.code, entry.guard_manager, entry.compile_id)
         for entry in of(frame.f_code)
@@ -95,26 +94,14 @@ def _is_filed(weak_result: Any, weak_code: Any, thread: int) -> bool:
 
 def cache_entries(convert_frame: Any, edits: Edits) -> None:
     """Note each new entry's lookup. A patch must share this before it uses the functions above."""
-    expect(native(), "_debug_get_cache_entry_list")
-    frames.wrap_conversion(edits, _note_entry)
+    expect(frames.native(), "_debug_get_cache_entry_list")
+    frames.wrap_compile(edits, _note_entry)
 
 
-def run_with_lookup(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Wrap a miss, and note its lookup now. Up to torch 2.14, another thread's call can change the region."""
-    link = BACKEND_LINKS[0] if hasattr(callback, BACKEND_LINKS[0]) else BACKEND_LINKS[1]
-    backend = callback
-    while hasattr(backend, link):
-        backend = getattr(backend, link)
-    lookup = None
-    with suppress(TypeError):  # this backend takes no weak reference, so its entries are never lent
-        lookup = Lookup(weakref.ref(backend), current_region())
-    return Scope({Lookup: lookup}).run(wrapped, *args, **kwargs)
-
-
-def _note_entry(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-    result = wrapped(*args, **kwargs)
+def _note_entry(code: Any, *args: Any, **kwargs: Any) -> Step:
+    result = yield
     if result.guarded_code is not None:
         result.guarded_code.guard_manager._autopatch_lookup = current_lookup()
-        _unfiled[:] = [(weakref.ref(result.guarded_code), weakref.ref(args[0].f_code), threading.get_ident())]
-        lent.clear()
+        _unfiled[:] = [(weakref.ref(result.guarded_code), weakref.ref(code), threading.get_ident())]
+        reused.clear()
     return result

@@ -13,9 +13,10 @@ import sys
 from threading import get_ident
 from typing import Any, NoReturn
 
-from autopatch.core.edits import Edits, expect
+from autopatch.core.edits import Edits
 from autopatch.core.errors import AutopatchError
 from autopatch.core.locks import after_fork
+from autopatch.core.shapes import expect
 
 
 def apply(torch: Any, edits: Edits) -> None:

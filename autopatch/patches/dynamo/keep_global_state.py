@@ -1,10 +1,9 @@
-"""Patch `keep-global-state`: the end of a compile does not undo what another thread set meanwhile.
+"""Patch `keep-global-state`: the end of a compile does not undo the default dtype that another thread set meanwhile.
 
-Upstream: dynamo restores the default dtype, the matmul precision and the deterministic flag, then checks that they are
-as they were.
-Patch: let it, and afterwards repeat the other threads' latest calls. A graph that was traced while the dtype changed
-may have the passing one in it, so it is compiled again.
-Fallback: stands aside on an untested release, and declines if one of the setters is missing.
+Upstream: dynamo restores the default dtype, and then checks that it is as it was.
+Patch: let it, and afterwards set the other thread's dtype again. A graph that was traced while the dtype changed may
+have the wrong one in it, so it is compiled again.
+Fallback: stands aside on an untested release, and declines if the setter is missing.
 Remove when: `preserve_global_state` restores only what the compile changed.
 """
 
@@ -15,115 +14,86 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autopatch.core import unsafe
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.locks import Lock, after_fork
 from autopatch.core.scopes import Scope, scope_value
-from autopatch.core.stack import caller
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step
 
 from . import entries, frames
 
-_SETTERS = (
-    "_set_default_dtype",
-    "_set_default_tensor_type",
-    "_set_float32_matmul_precision",
-    "_set_cublas_allow_tf32",
-    "_set_deterministic_algorithms",
-)
-_NEWER_SETTERS = ("_set_fp32_precision_setter",)
 _ATTEMPTS = 3
-
 _lock = Lock()
 
 
-class _Changes(Scope):
-    """What other threads set during one compile."""
+class _Compile(Scope):
+    """What other threads have set during one compile."""
 
     def __init__(self) -> None:
-        super().__init__({_Changes: True})
-        self.calls: dict[Any, Callable[[], object]] = {}  # the latest of each kind, oldest first
+        super().__init__({_Compile: True})
+        self.set_again: Callable[[], object] | None = None
         self.dtype_changed = False
 
-    def run_and_repeat(self, convert: Callable[[], Any]) -> Any:
-        global _changes
-        try:
-            _changes = self
-            return self.run(convert)
-        finally:
-            try:
-                self._repeat()
-            finally:
-                _changes = None  # Ctrl-C may have ended the wait for the lock
 
-    @_lock.guard
-    def _repeat(self) -> None:
-        global _changes
-        _changes = None
-        for call in self.calls.values():
-            call()
-
-
-_changes: _Changes | None = None  # of the compile that is under way
-
-
-def _forget_parents_compile() -> None:
-    global _changes
-    _changes = None
-
-
-after_fork(_forget_parents_compile)
-
-
-def _keep_others_changes(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-    convert = partial(wrapped, *args, **kwargs)
-    if _changes is not None:  # a compile within a compile
-        return convert()
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        changes = _Changes()
-        try:
-            result = changes.run_and_repeat(convert)
-        except AssertionError:
-            # A change that comes after the restore fails dynamo's check of its own new guards.
-            if attempts_left and changes.calls:
-                continue
-            raise
-        if not changes.dtype_changed or result.guarded_code is None:
-            return result
-    reason = "another thread changed the default dtype meanwhile"
-    entries.add_guard(result.guarded_code.guard_manager.root, lambda _: False, reason)
-    return result
+_under_way: list[_Compile] = []  # at most one, since a compile holds dynamo's lock
+after_fork(_under_way.clear)
 
 
 def apply(convert_frame: Any, edits: Edits) -> None:
     expect(convert_frame, "preserve_global_state")
     follow_helpers(edits)
     native = sys.modules["torch"]._C
-    for name in _SETTERS + tuple(name for name in _NEWER_SETTERS if hasattr(native, name)):
-        _watch_setter(native, name, edits)
-    frames.wrap_conversion(edits, _keep_others_changes)
 
+    @edits.replacing(native, "_set_default_dtype")
+    def set_default_dtype(*args: Any, **kwargs: Any) -> Any:
+        return _set_and_note(partial(set_default_dtype.__wrapped__, *args, **kwargs), native.get_default_dtype)
 
-def _watch_setter(native: Any, name: str, edits: Edits) -> None:
-    @edits.replacing(native, name)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        # A setter's warnings name its caller, and users filter them by that.
-        return _set_and_note(watched.__wrapped__, unsafe.calling_from(caller()), args, kwargs)
-
-    # FX graphs and pickle find it by these.
-    watched.__module__ = native.__name__
-    watched.__qualname__ = name
+    frames.wrap_conversion(edits, _keep_others_dtype)
 
 
 @_lock.guard
-def _set_and_note(setter: Any, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    native = sys.modules["torch"]._C
-    dtype = native.get_default_dtype()
-    result = call(setter, args, kwargs)
-    changes = _changes
-    if changes is not None and not scope_value(_Changes):
-        changes.dtype_changed |= native.get_default_dtype() != dtype
-        kind = setter, args[:-1]  # the precision setter takes a backend and an operation first
-        changes.calls.pop(kind, None)
-        changes.calls[kind] = partial(call, setter, args, kwargs)
+def _set_and_note(set_dtype: Callable[[], Any], get_dtype: Callable[[], Any]) -> Any:
+    before = get_dtype()
+    result = set_dtype()
+    if _under_way and not scope_value(_Compile):
+        _under_way[0].dtype_changed |= get_dtype() != before
+        _under_way[0].set_again = set_dtype
     return result
+
+
+def _keep_others_dtype(*args: Any, **kwargs: Any) -> Step:
+    if _under_way:  # a compile within a compile
+        return (yield)
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        attempt = _Compile()
+        try:
+            result = yield from _compile_and_set_again(attempt)
+        except AssertionError:
+            # A change that comes after the restore fails dynamo's check of its own new guards.
+            if attempts_left and attempt.set_again:
+                continue
+            raise
+        if not attempt.dtype_changed or result.guarded_code is None:
+            return result
+    reason = "another thread changed the default dtype meanwhile"
+    entries.add_guard(result.guarded_code.guard_manager.root, lambda _: False, reason)
+    return result
+
+
+def _compile_and_set_again(attempt: _Compile) -> Step:
+    try:
+        _under_way.append(attempt)
+        return (yield from attempt.around())
+    finally:
+        try:
+            _set_again(attempt)
+        finally:
+            del _under_way[:]  # Ctrl-C may have ended the wait for the lock
+
+
+@_lock.guard
+def _set_again(attempt: _Compile) -> None:
+    _under_way.clear()
+    if attempt.set_again is not None:
+        attempt.set_again()

@@ -13,15 +13,16 @@ import random
 import sys
 import threading
 from collections.abc import Callable
-from functools import partial
 from types import FunctionType
 from typing import Any
 
 from autopatch.core import unsafe
-from autopatch.core.edits import Args, Edits, Kwargs, expect_function
+from autopatch.core.edits import Edits
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope, own_scopes, scope_value
+from autopatch.core.shapes import expect_function
 from autopatch.core.stack import outside_caller
+from autopatch.core.steps import Step, pass_on
 
 from . import frames
 
@@ -37,9 +38,9 @@ def apply(convert_frame: Any, edits: Edits) -> None:
     frames.wrap_miss(edits, _run_compile)
 
 
-def _run_compile(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
+def _run_compile(*args: Any, **kwargs: Any) -> Step:
     try:
-        return Scope({_STATES: {}}).run(wrapped, *args, **kwargs)
+        return (yield from Scope({_STATES: {}}).around())
     finally:
         # From torch 2.12, C code restores Python's stream right after this, so it seems to come from our caller.
         _thread.restores_from = _callers_place()
@@ -89,10 +90,6 @@ def _skip_restores(edits: Edits) -> None:
         if not is_from_c and not _autopatch_ends_a_compile():
             setstate.__wrapped__(state)
 
-    # Pickle finds it by these.
-    setstate.__module__ = "random"
-    setstate.__qualname__ = "setstate"
-
 
 def _wrap_dynamos_draws(edits: Edits) -> None:
     """Wrap the places where dynamo really runs the user's code, which may draw random numbers."""
@@ -131,23 +128,23 @@ def _generators_if_lazy(args: tuple[Any, ...]) -> list[Any]:
 
 
 def _wrap(owner: Any, name: str, edits: Edits, generators_for: Callable[[tuple[Any, ...]], list[Any]]) -> None:
-    def draw_privately(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-        call = partial(wrapped, *args, **kwargs)
+    def draw_privately(*args: Any, **kwargs: Any) -> Step:
+        step = pass_on()
         states = scope_value(_STATES)
         if states is not None:
             for generator in generators_for(args):
-                call = partial(_continue_stream, generator, states, call)
-        return call()
+                step = _continue_stream(generator, states, step)
+        return step
 
     edits.wrap(owner, name, draw_privately)
 
 
-def _continue_stream(generator: Any, states: dict[int, Any], call: Callable[[], Any]) -> Any:
+def _continue_stream(generator: Any, states: dict[int, Any], step: Step) -> Step:
     """Go on from this compile's last draw, or two lazy modules would get the same weights."""
     before = generator.get_state()
     try:
         generator.set_state(states.get(id(generator), before))
-        return call()
+        return (yield from step)
     finally:
         states[id(generator)] = generator.get_state()
         generator.set_state(before)

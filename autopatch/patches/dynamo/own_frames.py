@@ -13,7 +13,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
 
-from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.edits import Edits
+from autopatch.core.shapes import expect, expect_function
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -8,12 +8,13 @@ Remove when: the deserializer is per thread.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from autopatch.core import locks
-from autopatch.core.edits import Args, Edits, Kwargs, expect
-from autopatch.core.locks import Activity, Lock, run_locked
+from autopatch.core.edits import Edits
+from autopatch.core.locks import Activity, Lock, locked
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step
 
 _LOADING = Activity("load of an exported program", lambda holder: locks.LONG_WAIT, "One of the two may fail.")
 _lock = Lock()
@@ -24,5 +25,5 @@ def apply(serialize: Any, edits: Edits) -> None:
     edits.wrap(serialize, "GraphModuleDeserializer.deserialize", _deserialize_alone)
 
 
-def _deserialize_alone(wrapped: Any, deserializer: Any, args: Args, kwargs: Kwargs) -> Any:
-    return run_locked(_lock, _LOADING, partial(wrapped, *args, **kwargs))
+def _deserialize_alone(*args: Any, **kwargs: Any) -> Step:
+    return locked(_lock, _LOADING)

@@ -8,13 +8,13 @@ Remove when: FX locks it.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from autopatch.core import locks
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
 from autopatch.core.helpers import follow_helpers
-from autopatch.core.locks import Activity, run_locked, single_flight
+from autopatch.core.locks import Activity, locked, single_flight
+from autopatch.core.steps import Step
 
 _GENERATING = Activity(
     "first call of an FX graph", lambda holder: locks.SHORT_WAIT, "Both generate its code, as on stock."
@@ -26,5 +26,5 @@ def apply(lazy_graph_module: Any, edits: Edits) -> None:
     edits.wrap(lazy_graph_module, "_LazyGraphModule._real_recompile", _generate_alone)
 
 
-def _generate_alone(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
-    return run_locked(single_flight(id(graph)), _GENERATING, partial(wrapped, *args, **kwargs))
+def _generate_alone(graph: Any, /, *args: Any, **kwargs: Any) -> Step:
+    return locked(single_flight(id(graph)), _GENERATING)

@@ -9,9 +9,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import Scope, Scopes, here, still_open
+from autopatch.core.steps import Step
 
 under_way: set[Trace] = set()
 
@@ -33,14 +34,14 @@ def follow_traces(edits: Edits) -> None:
 
 
 def traces(symbolic_trace: Any, edits: Edits) -> None:
-    edits.wrap(symbolic_trace, "Tracer.trace", _run)
+    edits.wrap(symbolic_trace, "Tracer.trace", _note_trace)
 
 
-def _run(wrapped: Any, tracer: Any, args: Args, kwargs: Kwargs) -> Any:
+def _note_trace(tracer: Any, /, *args: Any, **kwargs: Any) -> Step:
     trace = Trace(tracer)
     try:
         under_way.add(trace)
-        return trace.run(wrapped, *args, **kwargs)
+        return (yield from trace.around())
     finally:
         trace.tracer = None
         under_way.discard(trace)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from autopatch.core import locks
-from autopatch.core.locks import Activity, Hold, Lock, run_locked
+from autopatch.core.locks import Activity, Hold, Lock, locked
 from autopatch.core.scopes import scope_value
+from autopatch.core.steps import Step
 
 from . import traces
 
@@ -32,9 +32,9 @@ TRACE = Activity("trace", _deadline, _ADVICE)
 COMPILE = Activity("compile", _deadline, _ADVICE)
 
 
-def run(activity: Activity, function: Callable[[], Any]) -> Any:
+def held(activity: Activity) -> Step:
     traces.join_by_dispatch_mode()
-    return run_locked(lock, activity, function)
+    return locked(lock, activity)
 
 
 def has_compile_lock() -> bool:
@@ -47,7 +47,7 @@ def is_compiling_or_tracing() -> bool:
     return scope_value(lock) is not None or has_compile_lock()
 
 
-def is_held_by_stranger() -> bool:
+def is_held_by_another_thread() -> bool:
     """Whether another thread is tracing or compiling, and this one is not its helper."""
     holder = lock.holder
     return holder is not None and bool(holder.values) and scope_value(lock) is None

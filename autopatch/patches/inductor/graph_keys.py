@@ -10,14 +10,16 @@ from typing import Any
 
 from autopatch import pins
 from autopatch.core import log
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
+from autopatch.core.steps import Step
+from autopatch.pins import in_force
 
 
 def add_to_keys(codecache: Any, edits: Edits, field: str) -> None:
     """Each patch has a field of its own, since a graph that was made without one of them is another graph."""
 
-    def describe_graph(wrapped: Any, details: Any, args: Args, kwargs: Kwargs) -> None:
-        wrapped(*args, **kwargs)
+    def describe_graph(details: Any, /, *args: Any, **kwargs: Any) -> Step:
+        yield
         if pins.asked_for():
             setattr(details, field, _mark())
 
@@ -31,23 +33,21 @@ def cache_bundles(codecache: Any, edits: Edits) -> None:
 
 
 def _mark() -> str:
-    from autopatch.pins import in_force
-
     return f"autopatch: {pins.asked_for()} {in_force.digest()}"
 
 
-def _mark_graph(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> None:
-    wrapped(*args, **kwargs)
+def _mark_graph(graph: Any, /, *args: Any, **kwargs: Any) -> Step:
+    yield
     graph._autopatch_mark = _mark()
 
 
-def _warn_if_it_will_miss(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+def _warn_if_it_will_miss(artifacts: Any, *args: Any, **kwargs: Any) -> Step:
     """A pickled graph lies in an inductor artifact, or with `bundled_autograd_cache` in one of AOTAutograd's."""
-    (artifacts,) = *args, *kwargs.values()
-    graphs = [one.content for kind in artifacts.values() for one in kind if b"CompiledFxGraph" in one.content]
-    if pins.asked_for() and any(_mark().encode() not in graph for graph in graphs):
+    mark = _mark().encode()
+    contents = (one.content for kind in artifacts.values() for one in kind)
+    if pins.asked_for() and any(b"CompiledFxGraph" in content and mark not in content for content in contents):
         log.warn_once(
             f"this cache bundle was not saved under the same {' and '.join(pins.asked_for())}, so its graphs will be "
             "compiled again. Call save_cache_artifacts in a run that has the same pins and AUTOPATCH_ variables."
         )
-    return wrapped(*args, **kwargs)
+    return (yield)

@@ -15,34 +15,33 @@ from typing import Any
 
 from autopatch import pins
 from autopatch.core import events
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
+from autopatch.core.steps import Step, with_arguments
+from autopatch.patches.triton import describe
+from autopatch.pins import in_force
 
 from . import graph_keys
 
 
 def apply(kernel_wrap: Any, edits: Edits) -> None:
-    edits.wrap(kernel_wrap, "TritonHOPifier.call_triton_kernel", _trace_pinned_call, "variable", "args", "kwargs")
+    edits.wrap(kernel_wrap, "TritonHOPifier.call_triton_kernel", _trace_pinned_call)
 
 
 def apply_to_keys(codecache: Any, edits: Edits) -> None:
     graph_keys.add_to_keys(codecache, edits, "autopatch_pins")
 
 
-def _trace_pinned_call(wrapped: Any, tracer: Any, args: Args, kwargs: Kwargs) -> Any:
-    variable, kernel_args, kernel_kwargs, *rest = args
-    narrowed = _narrow(variable.kernel, kernel_args, kernel_kwargs) if pins.exist() else None
+def _trace_pinned_call(tracer: Any, /, variable: Any, args: Any, kwargs: Any, *rest: Any, **keywords: Any) -> Step:
+    narrowed = _narrow(variable.kernel, args, kwargs) if pins.exist else None
     if narrowed is not None:
         fields = {"kernel": narrowed, "kernel_idx": None, "grid": variable.grid}
         recreate = getattr(tracer, "recreate_variable", None)  # from torch 2.12
         variable = recreate(variable, **fields) if recreate else type(variable)(**fields)
-    return wrapped(variable, kernel_args, kernel_kwargs, *rest, **kwargs)
+    return (yield with_arguments(tracer, variable, args, kwargs, *rest, **keywords))
 
 
 def _narrow(tuner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A copy of the tuner whose grid is the pinned config alone, or None."""
-    from autopatch.patches.triton import describe
-    from autopatch.pins import in_force
-
+    """Return a copy of the tuner whose grid is the pinned config alone, or None."""
     if not isinstance(tuner, sys.modules["triton"].runtime.autotuner.Autotuner) or len(tuner.configs) < 2:
         return None
     if tuner.early_config_prune or tuner.perf_model:

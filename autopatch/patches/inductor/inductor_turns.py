@@ -13,9 +13,10 @@ from functools import partial
 from typing import Any
 
 from autopatch.core import locks
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
 from autopatch.core.errors import NotNeeded
 from autopatch.core.locks import Activity, run_locked, single_flight
+from autopatch.core.steps import Step
 from autopatch.patches.fx import tracing_lock
 
 _BACKWARD_COMPILE = Activity(
@@ -28,12 +29,12 @@ _BACKWARD_COMPILE = Activity(
 def apply(passes: Any, edits: Edits) -> None:
     done: set[str] = set()
 
-    def register_alone(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    def register_alone(*args: Any, **kwargs: Any) -> Step:
         """Registering traces, so this takes the tracing lock. A lock of its own would be taken in both orders."""
         request = repr((args, kwargs))
         if request in done:
-            return wrapped(*args, **kwargs)
-        result = tracing_lock.run(tracing_lock.TRACE, partial(wrapped, *args, **kwargs))
+            return (yield)
+        result = yield from tracing_lock.held(tracing_lock.TRACE)
         done.add(request)
         return result
 

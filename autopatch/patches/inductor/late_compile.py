@@ -13,11 +13,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
 from autopatch.core.errors import Declined
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step
 
 
 def _main_has_returned() -> bool:
@@ -69,7 +70,7 @@ class _PrecompilePool(_BuildPool):
 def apply(torch: Any, edits: Edits) -> None:
     """Dynamo imports this module, and importing it after the main script has returned is an error."""
     with suppress(RuntimeError):  # it is too late already, and the user's `import torch` need not hear of it
-        import_module("concurrent.futures.process")
+        import concurrent.futures.process  # noqa: F401
 
 
 def _replace_pools(module: Any, pool_class: type, edits: Edits) -> None:
@@ -88,5 +89,5 @@ def apply_to_async_compile(async_compile: Any, edits: Edits) -> None:
     edits.wrap(async_compile, "AsyncCompile.use_process_pool", _unless_late)
 
 
-def _unless_late(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-    return not _main_has_returned() and wrapped(*args, **kwargs)
+def _unless_late(*args: Any, **kwargs: Any) -> Step:
+    return not _main_has_returned() and (yield)

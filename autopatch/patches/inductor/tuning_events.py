@@ -3,38 +3,47 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
-from autopatch.core import events, log
+from autopatch.core import events, recording
 from autopatch.core.scopes import Scope, scope_value
+from autopatch.core.steps import Step, pass_on
 
 from . import kernel_names
 
 counted_elsewhere: weakref.WeakSet[Any] = weakref.WeakSet()  # tuners whose choice has gone through `pins/`
 
 
-def run(tuner: Any, step: str, function: Callable[[], Any]) -> Any:
+def listed_as_running(tuner: Any, method: str) -> Step:
     """The report lists a tuning as running while it lasts."""
-    if step != "autotune_to_one_config" or scope_value(kernel_names.IS_CANDIDATE):
-        return function()
     scope = Scope({})
 
-    def begin_and_run() -> Any:
-        events.begin(scope, "tuning", kernel_names.label(kernel_names.name_of(tuner)), "first call")
-        return function()
+    def begin_and_tune() -> Step:
+        _begin(scope, tuner)
+        try:
+            return (yield)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            _end_with_error(scope, error)
+            raise
 
-    return scope.run(begin_and_run)
+    is_tuning = method == "autotune_to_one_config" and not scope_value(kernel_names.IS_CANDIDATE)
+    return scope.around(begin_and_tune()) if is_tuning else pass_on()
 
 
+@recording.guard
+def _begin(scope: Scope, tuner: Any) -> None:
+    events.begin(scope, "tuning", kernel_names.label(kernel_names.name_of(tuner)), "first call")
+
+
+@recording.guard
+def _end_with_error(scope: Scope, error: BaseException) -> None:
+    events.end(scope, *events.outcome_of(error))
+
+
+@recording.guard
 def note(tuner: Any, step: str, seconds: float, is_first_step: bool) -> None:
-    try:
-        _count(tuner, step, seconds, is_first_step)
-    except Exception as error:  # it only reads, and a subclass may lack what it reads
-        log.warn_once(f"the report leaves out a kernel of {type(tuner).__name__}: {error!r}", topic=note)
-
-
-def _count(tuner: Any, step: str, seconds: float, is_first_step: bool) -> None:
     has_tuned = step == "autotune_to_one_config" or (step != "precompile" and kernel_names.is_refined(tuner))
     if scope_value(kernel_names.IS_CANDIDATE) or not (has_tuned or kernel_names.is_from_cache(tuner)):
         return

@@ -12,31 +12,23 @@ from typing import Any
 from weakref import ref
 
 from autopatch.core.edits import Edits
-from autopatch.core.errors import Untested
-from autopatch.patches.dynamo.own_frames import never_compiled
+from autopatch.core.errors import Unsuitable
+from autopatch.core.steps import Args, Kwargs
 
-from .runs import is_tritons_run, our_runs
-from .state import by_tuner_id
+from . import autotuner
+from .runs import is_tritons_run
+from .state import TunerState
 
 
 def apply(triton: Any, edits: Edits) -> None:
-    config_class = triton.Config
-    stock_all_kwargs = config_class.all_kwargs
+    stock_all_kwargs = triton.Config.all_kwargs
     if not is_tritons_run(triton.runtime.Autotuner.run):
-        raise Untested("another library wrapped Autotuner.run first, so warm launches go through its wrapper")
+        raise Unsuitable("another library wrapped Autotuner.run first, so warm launches go through its wrapper")
 
-    @edits.replacing(triton.runtime, "Autotuner.run")
-    @never_compiled
-    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        state = by_tuner_id.get(id(self))
-        if state is None or state.plan is None or state.plan.plain_class is not type(self) or not edits.is_on:
-            return run.__wrapped__(self, *args, **kwargs)
-        _, config = state.plan.look_up(self, state, args, kwargs)
-        if not isinstance(config, config_class):
-            return run.__wrapped__(self, *args, **kwargs)
+    def launch(tuner: Any, state: TunerState, config: Any, args: Args, kwargs: Kwargs) -> Any:
         # This is what the descriptors of `autotune-lock` would do, without the cost of calling them.
         own = state.thread.__dict__
-        shared = self.__dict__
+        shared = tuner.__dict__
         own["best_config"] = ref(config)
         shared["best_config"] = config
         state.latest = own
@@ -44,17 +36,17 @@ def apply(triton: Any, edits: Edits) -> None:
         shared["nargs"] = args
         try:
             if config.pre_hook is not None:
-                config.pre_hook({**self.nargs, **kwargs, **config.all_kwargs()})
-            elif type(config).all_kwargs is stock_all_kwargs:
-                known = state.plan.options.get(id(config))
-                if known is None or known[0] != config.__dict__:
-                    known = state.plan.note_options(config)
-                return self.fn.run(*args, **kwargs, **known[1])
-            return self.fn.run(*args, **kwargs, **config.all_kwargs())
+                config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
+            if config.pre_hook is not None or type(config).all_kwargs is not stock_all_kwargs:
+                return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+            known = state.plan.options.get(id(config))
+            if known is None or known[0] != config.__dict__:
+                known = state.plan.note_options(config)
+            return tuner.fn.run(*args, **kwargs, **known[1])
         finally:
             own["nargs"] = None
             shared["nargs"] = None
             if state.latest is not own:
                 state.note_race(own)
 
-    our_runs.add(run)
+    edits.add(autotuner.warm_launch, launch)

@@ -1,18 +1,25 @@
-"""Tells a cold launch, whose config is not known yet, from a warm one. The autotuner's patches share this."""
+"""Our one wrapper of `Autotuner.run`, which tells a cold launch from a warm one. The autotuner's patches share it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect, load
+from autopatch.core.edits import Edits
 from autopatch.core.helpers import follow_helpers
 from autopatch.core.scopes import scope_value
-from autopatch.patches import devices
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Args, Kwargs, Step
 from autopatch.patches.dynamo.own_frames import never_compiled
 
+from . import attributes, cold_launch, stock_parts
+from .cold_launch import ColdLaunch
 from .runs import our_runs
-from .state import launch_of, state_of
+from .state import TunerState, by_tuner_id, launch_of, state_of
+
+# A patch may add a function that launches with a known config, in the place of Triton's `run`.
+warm_launch: list[Callable[[Any, TunerState, Any, Args, Kwargs], Any]] = []
 
 
 def launches(triton: Any, edits: Edits) -> None:
@@ -20,52 +27,53 @@ def launches(triton: Any, edits: Edits) -> None:
     expect(autotuner, "Autotuner", "autotune", "Config.all_kwargs")
     decorate = autotuner.autotune([], [], do_bench=id)  # any do_bench, so as not to wake the driver
     sample = decorate(SimpleNamespace(fn=lambda: None, arg_names=[]))
-    expect(sample, "cache", "base_fn", "keys", "arg_names", "pre_hook", "cache_results")
+    expect(sample, "cache", "configs", "base_fn", "keys", "arg_names", "pre_hook", "cache_results", "_do_bench")
+    expect(triton.runtime, "Heuristics", "JITFunction.run")
     follow_helpers(edits)
+    config_class = autotuner.Config
 
     @edits.replacing(autotuner, "Autotuner.run")
     @never_compiled
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        state = state_of(self)
+        state = by_tuner_id.get(id(self)) or state_of(self)
         if edits.is_on and not state.has_own_key:
-            key, config = (state.plan or load("triton.plan").make(self, state)).look_up(self, state, args, kwargs)
+            state.reached_run = True
+            key, config = state.plan.look_up(self, args, kwargs)
+            if warm_launch and isinstance(config, config_class) and state.plan.plain_class is type(self):
+                return warm_launch[0](self, state, config, args, kwargs)
             if config is None and key is not None:
-                return load("triton.cold_launch").ColdLaunch(self, key, run.__wrapped__, args, kwargs).start()
+                return cold_launch.run(ColdLaunch(self, key, run.__wrapped__, args, kwargs))
         return run.__wrapped__(self, *args, **kwargs)
 
-    @edits.replacing(triton.testing, "do_bench", "fn")
-    def do_bench(*args: Any, **kwargs: Any) -> Any:
-        if launch := scope_value(devices.TUNING):
-            launch.before_do_bench()
-        return do_bench.__wrapped__(*args, **kwargs)
-
     our_runs.add(run)
-    edits.set(autotuner.Autotuner, "cache_results", _AskForWinner())
-    edits.wrap(autotuner, "Autotuner.check_disk_cache", _find_winner, "tuning_key", "configs", "bench_fn")
-    edits.wrap(autotuner, "Autotuner._bench", _time_config)
+    edits.set(autotuner.Autotuner, "configs_timings", attributes.Timings("configs_timings"))
+    edits.wrap(autotuner, "Autotuner.prune_configs", _prune_once)
+    edits.wrap(autotuner, "Autotuner._bench", _count_timing)
+    edits.wrap(triton.testing, "do_bench", _prepare_device, stays_outermost=True)
 
 
-class _AskForWinner:
-    """With `cache_results`, Triton's `run` hands the pruned grid and its timing to `check_disk_cache`.
-
-    That is the one call that surrounds a whole timing. So a cold launch reads the attribute as true, once.
-    """
-
-    def __get__(self, tuner: Any, owner: type | None = None) -> Any:
-        if tuner is None or "cache_results" not in vars(tuner):
-            raise AttributeError("cache_results")
-        launch = launch_of(tuner)
-        return (launch is not None and launch.asks_for_winner()) or vars(tuner)["cache_results"]
-
-    def __set__(self, tuner: Any, value: Any) -> None:
-        vars(tuner)["cache_results"] = value
-
-
-def _find_winner(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+def _prune_once(tuner: Any, /, *args: Any, **kwargs: Any) -> Step:
+    """If the cold launch has pruned the grid already, the user's pruning does not run a second time."""
     launch = launch_of(tuner)
-    return wrapped(*args, **kwargs) if launch is None or kwargs else launch.find_winner(wrapped, *args)
+    if launch is not None and launch.pruned is not None and stock_parts.has_stock(tuner, "prune_configs"):
+        return launch.pruned
+    return (yield)
 
 
-def _time_config(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+def _count_timing(tuner: Any, /, *args: Any, **kwargs: Any) -> Step:
     launch = launch_of(tuner)
-    return wrapped(*args, **kwargs) if launch is None else launch.time_config(wrapped, args, kwargs)
+    if launch is None:
+        return (yield)
+    times = [0.0, 0.0, 0.0] if launch.skips_timing else (yield)
+    launch.progress.timed += 1
+    launch.progress.speak_if_due()
+    return times
+
+
+def _prepare_device(fn: Any, *args: Any, **kwargs: Any) -> Step:
+    """Triton, or the user's own benchmarker, is about to time a config with `triton.testing.do_bench`."""
+    launch = scope_value(ColdLaunch)
+    if launch is not None and launch.scope.is_mine():
+        cold_launch.refuse_in_capture(launch)
+        launch.device_hold.keep_compiles_away()
+    return (yield)

@@ -88,7 +88,7 @@ def launch(tuner: Any, arguments: dict[str, Any], valid: list[Any]) -> Launch:
 
 
 def device() -> str:
-    import torch
+    import torch  # only pins ask for the device, and a program may use Triton without torch
 
     backends = [backend for backend in (torch.cuda, torch.xpu) if backend.is_available()]
     return str(backends[0].get_device_name()) if backends else "cpu"

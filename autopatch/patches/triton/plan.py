@@ -7,9 +7,7 @@ from itertools import repeat
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from autopatch.core.edits import Args, Kwargs
-
-from .state import TunerState
+from autopatch.core.steps import Args, Kwargs
 
 T = TypeVar("T")
 
@@ -20,29 +18,28 @@ _DTYPE = repeat("dtype")
 _OR_NONE = repeat(_NO_DTYPE)
 
 
-def make(tuner: Any, state: TunerState) -> Plan:
-    state.plan = Plan(tuner)
-    return state.plan  # type: ignore[no-any-return]
-
-
 class Plan:
     """Users may change a tuner at any time, so each lookup checks that this plan still fits it."""
 
     def __init__(self, tuner: Any) -> None:
-        self.keys = _snapshot(tuner.keys)
-        self.arg_names = _snapshot(tuner.arg_names)
+        self.unpublished: set[Any] = set()  # keys whose config in the tuner's cache may still change
+        self._fit(tuner)
+
+    def _fit(self, tuner: Any) -> None:
         self.layouts: dict[tuple[Any, ...], tuple[Any, tuple[str, ...]]] = {}
         self.options: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
         self.plain_class = type(tuner) if _keeps_our_attributes(type(tuner)) else None
+        # These come last, so that another thread does not use the old layouts with the new names.
+        self.keys = _snapshot(getattr(tuner, "keys", None))
+        self.arg_names = _snapshot(getattr(tuner, "arg_names", None))
 
-    def look_up(self, tuner: Any, state: TunerState, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
-        """The key as Triton makes it, and the config to launch with. Each is None if there is none."""
-        state.reached_run = True
+    def look_up(self, tuner: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
+        """Return the key as Triton makes it, and the config to launch with. Each is None if there is none."""
         configs = tuner.configs
         if len(configs) < 2:
             return None, configs[0] if configs else None
         if self.keys != tuner.keys or self.arg_names != tuner.arg_names:
-            return make(tuner, state).look_up(tuner, state, args, kwargs)
+            self._fit(tuner)
         values = (*args, *kwargs.values())
         call = (len(args), *kwargs, *map(getattr, values, _DTYPE, _OR_NONE))
         try:
@@ -55,10 +52,10 @@ class Plan:
             config = winners.get(key) if type(winners) is dict else _look_up(winners, key)
         except TypeError:  # it cannot be hashed: Triton will say so, unless a library makes the key
             return None, None
-        return key, None if state.unpublished and key in state.unpublished else config
+        return key, None if self.unpublished and key in self.unpublished else config
 
     def _lay_out(self, call: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
-        """The two halves of a key: a function that picks the key's values from all values, and the dtypes' names.
+        """Return the two halves of a key: a function that picks its values from all values, and the dtypes' names.
 
         `call` is the count of positional arguments, the keywords, and then each value's dtype.
         """

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from autopatch.core.scopes import Scope, own_scopes, scope_value
+from autopatch.core.steps import Step
+
+from .plan import Plan
 
 HAS_RACED = "has_raced"  # in a thread's values: one of its launches has overlapped another thread's
-_OUTLAST_A_CALL = {"best_config", HAS_RACED}
+_KEPT_AFTER_A_CALL = {"best_config", HAS_RACED}
 
 
 class TunerState:
@@ -22,9 +24,8 @@ class TunerState:
         self.tuner = weakref.ref(tuner, lambda _: states.pop(key, None))
         self.thread = threading.local()
         self.latest: dict[str, Any] = {}  # the values of the thread that set `best_config` last
-        self.unpublished: set[Any] = set()  # keys whose config in the tuner's cache may still change
         self.previous_key: dict[str, Any] = {}  # of its latest tuning, for the report
-        self.plan: Any = None  # the warm path's
+        self.plan = Plan(tuner)
         # For libraries with a `run` of their own; see autotune_choice/foreign_runs.py.
         self.checked_run: Any = None
         self.reached_run = False
@@ -44,16 +45,16 @@ def state_of(tuner: Any) -> TunerState:
     return by_tuner_id.get(id(tuner)) or by_tuner_id.setdefault(id(tuner), TunerState(tuner))
 
 
-def run_privately(tuner: Any, scope: Scope, launch: Callable[[], Any]) -> Any:
+def with_own_attributes(tuner: Any, scope: Scope, step: Step | None = None) -> Step:
     """Run a launch whose helpers see its attributes. Then restore them, since launches can be nested."""
     state = state_of(tuner)
     own = vars(state.thread)
-    outer = {name: value for name, value in own.items() if name not in _OUTLAST_A_CALL}
+    outer = {name: value for name, value in own.items() if name not in _KEPT_AFTER_A_CALL}
     scope.values[state.thread] = own
     try:
-        return scope.run(launch)
+        return (yield from scope.around(step))
     finally:
-        for name in own.keys() - _OUTLAST_A_CALL - outer.keys():
+        for name in own.keys() - _KEPT_AFTER_A_CALL - outer.keys():
             del own[name]
         own.update(outer)
         if outer.get("nargs") is None:
@@ -61,5 +62,5 @@ def run_privately(tuner: Any, scope: Scope, launch: Callable[[], Any]) -> Any:
 
 
 def launch_of(tuner: Any) -> Any:
-    """The cold launch of this tuner that this thread is making, if any."""
+    """Return the cold launch of this tuner that this thread is making, if any."""
     return scope_value(state_of(tuner), among=own_scopes())

@@ -10,18 +10,22 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from autopatch.core.locks import Activity, Hold, after_fork
+from autopatch.core.locks import Hold, after_fork
 from autopatch.core.scopes import Scope, here
+from autopatch.core.steps import Step
 from autopatch.patches import devices
 
 LONGEST_WAIT = 5.0  # seconds, of a timing for compiles and the other way round
 
-# Without `autotune-lock`, a tuning waits for captures alone.
-_BESIDE_TUNINGS = Activity(
-    devices.TUNING.name,
-    lambda holder: devices.autotune_wait(holder) if holder.activity is devices.CAPTURE else 0,
-    devices.ADVICE,
-)
+# A timing always waits for a capture on its device. While a patch is in this list, it waits for other tunings too.
+waits_for_all: list[str] = []
+
+
+def _deadline(holder: Hold) -> float:
+    return devices.autotune_wait(holder) if holder.activity is devices.CAPTURE or waits_for_all else 0
+
+
+_TIMING = devices.TUNING._replace(deadline=_deadline)
 
 _quiet_timings: set[Scope] = set()
 _compiles: set[Scope] = set()
@@ -49,35 +53,34 @@ def _wait_until_closed(scopes: set[Scope]) -> None:
 class DeviceHold:
     """One tuning's hold on its device."""
 
-    def __init__(self, *, waits_for_tunings: bool) -> None:
-        self.device = 0
-        self._hold = Hold(devices.TUNING if waits_for_tunings else _BESIDE_TUNINGS)
+    def __init__(self) -> None:
+        self._device = 0
+        self._hold = Hold(_TIMING)
 
-    def run(self, launch: Callable[[], Any]) -> Any:
-        try:
-            return self._hold.run(launch)
-        finally:
-            _quiet_timings.discard(self._hold)
+    def around(self, step: Step) -> Step:
+        return self._hold.around(step)
 
-    def acquire(self) -> None:
-        self._hold.acquire(devices.device_lock(self.device))
+    def acquire(self, device: int) -> None:
+        self._device = device
+        self._hold.acquire(devices.device_lock(device))
         if self._hold in _quiet_timings:
             _wait_until_closed(_compiles)
 
     def release(self) -> None:
         self._hold.release()
+        _quiet_timings.discard(self._hold)
 
     def step_aside(self, compile_it: Callable[[], Any]) -> Any:
         """Give up the device during a compile that the timing turns out to need."""
         if not self._hold.values:
             return compile_it()
-        self.release()
+        self._hold.release()
         try:
             result = compile_it()
         except Exception:
-            self.acquire()  # Triton goes on with the next config
+            self.acquire(self._device)  # Triton goes on with the next config
             raise
-        self.acquire()
+        self.acquire(self._device)
         return result
 
     def keep_compiles_away(self) -> None:

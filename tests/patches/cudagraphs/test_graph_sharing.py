@@ -102,7 +102,7 @@ def test_a_kept_output_of_a_steps_first_graph_does_not_synchronize_each_step():
 
 @can_move
 @pytest.mark.on_stock(OVERWRITTEN)
-def test_a_kept_output_that_a_later_graph_reads_is_moved_without_a_new_recording():
+def test_a_kept_output_that_a_later_graph_reads_costs_one_more_recording():
     def step(value):
         hidden = first(value)
         assert second(hidden)[0] == 2 * value + 2
@@ -110,7 +110,7 @@ def test_a_kept_output_that_a_later_graph_reads_is_moved_without_a_new_recording
 
     first, second = graphed(), part_of_a_step(lambda x: 2 * x)
     assert values(on_thread(lambda: [step(value) for value in range(20)])) == list(range(1, 21))
-    assert counts["record"] == 2
+    assert counts["record"] == 3
 
 
 @can_move

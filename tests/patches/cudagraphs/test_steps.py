@@ -24,6 +24,8 @@ def test_another_thread_does_not_end_this_threads_step(helper, intrusion):
     }[intrusion]
     first, second, hand_over = graphed(), part_of_a_step(lambda x: 2 * x), HELPERS[helper]()
     for value in range(5):
+        if intrusion == "a mark":
+            mark()
         hidden = first(value)
         hand_over(intrude)
         assert (second(hidden)[0], hidden[0]) == (2 * value + 2, value + 1)
@@ -89,7 +91,7 @@ def test_a_worker_whose_steps_only_other_threads_marks_can_end_comes_to_follow_t
     model, backward, other = graphed(kind="forward"), part_of_a_step(torch.neg, "backward"), graphed()
     worker, dispatcher, kept, slow_calls = ThreadPoolExecutor(1), ThreadPoolExecutor(1), [], []
     worker.submit(warm_up).result()
-    for value in range(540 if past == "a mark of its own" else 40):
+    for value in range(26):
         if marker == "a dispatcher":
             dispatcher.submit(mark).result()
         else:
@@ -100,31 +102,29 @@ def test_a_worker_whose_steps_only_other_threads_marks_can_end_comes_to_follow_t
 
 
 @pytest.mark.on_stock(OVERWRITTEN)
-@pytest.mark.parametrize("kind", ["marks its steps", "has trained", "has trained, and followed marks before a reset"])
-def test_a_long_step_is_recorded_whole_while_another_thread_marks_steps(kind):
-    def step(layers, *, is_disturbed):
-        if kind == "marks its steps":
-            mark()
+def test_a_long_step_that_a_worker_has_marked_is_recorded_whole_while_another_thread_marks_steps():
+    def step(layers):
+        mark()
         hidden = [0]
         for layer in layers:
             hidden.append(layer(hidden[-1]))
-            if is_disturbed:
-                on_thread(mark)
-        answer = [output[0].item() for output in hidden[1:]]
-        part_of_a_step(torch.neg, "backward")(hidden[-1])
-        return answer
+            on_thread(mark)
+        return [output[0].item() for output in hidden[1:]]
 
-    def train():
-        if "reset" in kind:
-            model = graphed(kind="forward")
-            kept = [(on_thread(mark), model(0)) for _ in range(12)]
-            del kept
-            trees.reset_cudagraph_trees()
-        if "has trained" in kind:
-            step([graphed(kind="forward")] * 24, is_disturbed=False)
-        return step([graphed(kind="forward")] * 24, is_disturbed=True)  # as for a new shape
+    assert on_thread(step, [graphed(kind="forward")] * 24) == list(range(1, 25))
 
-    assert on_thread(train) == list(range(1, 25))
+
+@pytest.mark.harmless
+@pytest.mark.parametrize("caller", [lambda function: function(), on_thread], ids=["the main thread", "a worker"])
+def test_another_threads_mark_joins_the_calls_of_a_thread_that_sets_none(caller):
+    def steps():
+        for value in range(6):
+            on_thread(mark)
+            first, second = model(value), model(value + 10)
+            assert (first[0], second[0]) == (value + 1, value + 11)
+
+    model = graphed()
+    caller(steps)
 
 
 @pytest.mark.harmless

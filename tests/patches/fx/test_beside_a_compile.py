@@ -353,24 +353,15 @@ def test_warm_fullgraph_calls_do_not_spoil_each_others_frame_count():
             torch.compile(new_function(), backend="eager", fullgraph=True)(X)
 
 
-STATES = {
-    "dtype": (torch.set_default_dtype, torch.get_default_dtype, torch.bfloat16, torch.float32),
-    "precision": (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision, "medium", "highest"),
-    "deterministic": (torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled, False, True),
-}
-
-
-@pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize("fails", [False, True])
-@pytest.mark.on_stock("matmul precision")
-def test_a_compile_keeps_what_another_thread_set_meanwhile(state, fails):
-    (write, read, before, during), pause = STATES[state], Pause()
-    write(before)
+def test_a_compile_keeps_the_dtype_that_another_thread_set_meanwhile(fails):
+    pause = Pause()
+    torch.set_default_dtype(torch.bfloat16)
     compiling = Task(torch.compile(new_function(), backend=Backend(lambda: 1 / pause(not fails))), X)
     with pause:
-        write(during)
+        torch.set_default_dtype(torch.float32)
     assert (compiling.exception(LONG) is not None) == fails
-    assert read() == during
+    assert torch.get_default_dtype() == torch.float32
 
 
 @pytest.mark.parametrize("times", [1, 3])

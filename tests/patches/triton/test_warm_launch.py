@@ -124,7 +124,7 @@ def test_a_warm_launch_only_looks_up_its_config_and_calls_the_kernel():
     sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
     kernel.run(None, n=1)
     sys.setprofile(None)
-    assert [name for name in called if not name.startswith("<")] == ["run", "look_up", "run", "block_size"]
+    assert [name for name in called if not name.startswith("<")] == ["run", "look_up", "launch", "run", "block_size"]
 
 
 @pytest.mark.on_stock("serialized")

@@ -12,15 +12,18 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, load
+from autopatch.core.edits import Edits
+from autopatch.core.steps import Step
 from autopatch.patches.config.discovery import for_every_config, forget_cached_keys, loaded_configs
+from autopatch.patches.config.watching import assignments_outside_the_store
 
-from . import child
+from . import child, parent
 
 
 def apply(config_module: Any, edits: Edits) -> None:
     edits.on_undo(child.notes.clear)
     edits.on_undo(forget_cached_keys)
+    edits.share(assignments_outside_the_store, config_module)
     child.receive()
     for_every_config(config_module, edits, partial(child.adopt, edits=edits))
 
@@ -28,21 +31,19 @@ def apply(config_module: Any, edits: Edits) -> None:
 def wrap_spawn(spawn: Any, edits: Edits) -> None:
     """Wrap the `spawn` module of multiprocessing, or that of loky."""
 
-    def receive_and_prepare(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    def receive_and_prepare(*args: Any, **kwargs: Any) -> Step:
         child.receive()  # a fork server has imported torch before it knew of this child
         if child.notes:
             for module in loaded_configs():
-                load("config.settings_children.defaults").fill(module, edits)
+                child.fill(module, edits)
             forget_cached_keys()
-        return wrapped(*args, **kwargs)
+        return (yield)
 
     edits.wrap(spawn, "get_preparation_data", _add_settings)
     edits.wrap(spawn, "prepare", receive_and_prepare)
 
 
-def _add_settings(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    from autopatch.patches.config.settings_children.parent import add_to
-
-    data = wrapped(*args, **kwargs)
-    add_to(data)
+def _add_settings(*args: Any, **kwargs: Any) -> Step:
+    data = yield
+    parent.add_to(data)
     return data

@@ -15,8 +15,7 @@ from autopatch.patches.config.notes import latest_shared
 from autopatch.settings.store import Setting, shared
 from autopatch.settings.views import current
 
-from .child import MAILBOX, Note, notes, torchs_variables
-from .defaults import baseline_of
+from .child import MAILBOX, Note, baseline_of, notes, torchs_variables
 
 # How a process runs its own helpers, and files that two processes would both write.
 _PER_PROCESS = {

@@ -12,9 +12,10 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any
 
-from autopatch.core.edits import Edits, expect, expect_function
+from autopatch.core.edits import Edits
 from autopatch.core.errors import Declined
-from autopatch.patches.config.discovery import for_every_config, is_kept_apart, require_per_context_settings
+from autopatch.core.shapes import expect, expect_function
+from autopatch.patches.config.discovery import for_every_config, is_never_shared, require_per_context_settings
 
 from . import cache_keys, entries, patch_blocks
 
@@ -29,7 +30,7 @@ def apply(config_module: Any, edits: Edits) -> None:
     kind: type[entries.ConfigSetting] = entries.LateSetting
 
     def adopt(module: Any) -> None:
-        if not is_kept_apart(module):
+        if not is_never_shared(module):
             entries.adopt(module, kind, unset, edits)
             cache_keys.adopt(module, edits)
 

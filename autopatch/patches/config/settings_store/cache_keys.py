@@ -9,8 +9,10 @@ import inspect
 from contextvars import ContextVar
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect_function
+from autopatch.core.edits import Edits
 from autopatch.core.errors import Declined
+from autopatch.core.shapes import expect_function
+from autopatch.core.steps import Step, with_arguments
 from autopatch.core.unsafe import PassesForContextVar
 from autopatch.patches.config.discovery import DIRTY_FLAGS, forget_cached_keys
 from autopatch.settings.store import fingerprint
@@ -68,9 +70,9 @@ def check_shape(config_module: Any, edits: Edits) -> None:
     edits.on_undo(forget_cached_keys)
 
 
-def _hash_afresh(wrapped: Any, module: Any, args: Args, kwargs: Kwargs) -> Any:
+def _hash_afresh(module: Any, /) -> Step:
     """torch 2.12 keeps one digest for all threads, so we must compute this thread's each time."""
-    return wrapped.__func__(_WithoutDigest(module))
+    return (yield with_arguments(_WithoutDigest(module)))
 
 
 class _WithoutDigest:

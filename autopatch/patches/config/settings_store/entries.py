@@ -59,7 +59,7 @@ class ConfigSetting(Setting, PassesForContextVar):
         found = shared.get(self) if is_plain else self.find(view)
         others = None if found is view.own.get(self) else found
         reader, seen = self.last_read.get()
-        if (seen is not others or reader() is not context) and assignments.find_origin(sys._getframe(1)):
+        if (seen is not others or reader() is not context) and assignments.is_read_by_user(sys._getframe(1)):
             self.last_read.set((weakref.ref(context), others))
         return self.base if found is None else found.value
 

@@ -1,4 +1,4 @@
-"""`config.patch`, as a block in the store.
+"""Makes each `config.patch` a block in the store.
 
 torch ends a patch by assigning the old value, which would leave an override that hides later assignments. So we open a
 block with the patch's values first. torch's own `__enter__` and `__exit__` validate, and write only into the block.
@@ -12,8 +12,10 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
+from autopatch.core.shapes import expect
 from autopatch.core.stack import caller
+from autopatch.core.steps import Step
 from autopatch.settings.store import Setting
 from autopatch.settings.views import Block, begin_block, end_block
 
@@ -91,8 +93,8 @@ def wrap_patch(config_module: Any, edits: Edits) -> None:
 def wrap_closure_patcher(config_module: Any, edits: Edits) -> None:
     """Each call of a `dynamic=` function, even a warm one, sets its option through this."""
 
-    def make_patcher(wrapped: Any, module: Any, args: Args, changes: Kwargs) -> Any:
-        stock_change = wrapped(*args, **changes)
+    def make_patcher(module: Any, /, **changes: Any) -> Step:
+        stock_change = yield
         values = {entry.user_override: value for _, _, entry, value in _entries(module, changes)}
 
         def change() -> Any:

@@ -1,152 +1,114 @@
-"""Each thread's CUDA graphs and its count of steps. An ended thread's go to the next new thread."""
+"""Each thread's tree managers and recordings."""
 
 import threading
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from autopatch.core import unsafe
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.steps import Step
 
-_MOST_IGNORED = 8  # marks of other threads, during a step that keeps growing
-_LONGEST_STEP = 500  # graphs that we expect in a step, where no backward pass has shown how long steps are
-_FOLLOWS_ALL = 1  # in place of a thread's own mark, which is negative
+# What torch keeps in its thread-locals. Each is a dict by device.
+CONTAINERS = "tree_manager_containers"
+LOCKS = "tree_manager_locks"
 _STASHED_AS = "autopatch_graphs"
+
+
+class Graph:
+    """One compiled graph, for all threads. Each thread's recording of it is freed with it."""
+
+    def __init__(self, *, is_inductors: bool) -> None:
+        self.is_inductors = is_inductors
 
 
 class ThreadGraphs:
     def __init__(self, *, is_worker: bool) -> None:
         self.is_worker = is_worker
-        # What torch keeps in its thread-locals.
-        self.state: dict[str, Any] = {"tree_manager_containers": {}, "tree_manager_locks": defaultdict(threading.Lock)}
-        self.recordings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # torch's callables
-        self.calls = 0  # each call of a compiled function begins a step, unless the thread marks its steps
-        self.idle_marks = 1  # how many steps in a row it has marked with no graph of its own in between
-        self.is_reusable = True  # whether a later thread may take all this over
-        self.longest_training_step = 0  # in graphs
-        self.ignored_marks: set[int] = set()
+        self.state: dict[str, Any] = {CONTAINERS: {}, LOCKS: defaultdict(threading.Lock)}
+        # By device: the callable that torch has made for each graph.
+        self.recordings: defaultdict[int, weakref.WeakKeyDictionary[Graph, Any]] = defaultdict(
+            weakref.WeakKeyDictionary
+        )
+        self.calls = 1  # each call of a compiled function begins a step, unless the program marks its steps
 
 
 class _Thread(threading.local):
     graphs: ThreadGraphs | None = None
-    has_inherited = False
+    may_be_in_new_task = True  # see pool_tasks.py
 
 
 here = _Thread()
-_main = ThreadGraphs(is_worker=False)
-_strays = ThreadGraphs(is_worker=False)  # for backward passes of threads that have called no graph
-_spare: list[ThreadGraphs] = []
-_marks: dict[ThreadGraphs, int] = {}  # each thread's latest `cudagraph_mark_step_begin()`
+graphs_by_code: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()  # by id of the compiled code
+of_unknown_thread = ThreadGraphs(is_worker=False)  # for backward passes of threads that have called no graph
+
+# Patches add their steps to these. The first gets the graph, its compiled code, its static inputs and torch's options.
+before_recording: list[Callable[[ThreadGraphs, Graph, Any, Any, dict[str, Any]], None]] = []
+at_thread_end: list[Callable[[ThreadGraphs], None]] = []
 
 
 def current() -> ThreadGraphs:
-    return here.graphs or _of_backward_pass() or _take()
+    return here.graphs or of_backward_pass() or _make()
 
 
-def _of_backward_pass() -> ThreadGraphs | None:
+def of_backward_pass() -> ThreadGraphs | None:
     if torch._C._current_graph_task_id() == -1:
         return None
-    return torch._C._get_obj_in_tls(_STASHED_AS) if torch._C._is_key_in_tls(_STASHED_AS) else _strays
+    return torch._C._get_obj_in_tls(_STASHED_AS) if torch._C._is_key_in_tls(_STASHED_AS) else of_unknown_thread
 
 
-def _take() -> ThreadGraphs:
+def _make() -> ThreadGraphs:
     torchs = vars(torch._inductor.cudagraph_trees.local)
-    if threading.current_thread() is threading.main_thread():
-        graphs = _main
-        graphs.state |= torchs
-    else:
-        try:
-            graphs = _spare.pop()
-            here.has_inherited = True
-        except IndexError:
-            graphs = ThreadGraphs(is_worker=True)
+    graphs = ThreadGraphs(is_worker=threading.current_thread() is not threading.main_thread())
+    if graphs.is_worker:
         vars(here)["end"] = end = threading.Event()  # any object will do that is freed when the thread ends
-        weakref.finalize(end, _hand_on, graphs).atexit = False
+        weakref.finalize(end, _end_thread, graphs).atexit = False
+    else:
+        graphs.state |= torchs
     torchs.update(graphs.state)
-    graphs.calls += 1
     here.graphs = graphs
     return graphs
 
 
-def lend_to_backward_passes(graphs: ThreadGraphs) -> None:
-    for name, value in {**graphs.state, _STASHED_AS: graphs}.items():
-        unsafe.stash(name, value)
-
-
-def _hand_on(graphs: ThreadGraphs) -> None:
+def _end_thread(graphs: ThreadGraphs) -> None:
     for name in (*graphs.state, _STASHED_AS):
         unsafe.unstash(name)
-    _marks.pop(graphs, None)
-    if graphs.is_reusable and graphs.recordings:
-        _spare.append(graphs)
-    else:
-        graphs.recordings.clear()
+    for step in at_thread_end:
+        step(graphs)
+    graphs.recordings.clear()
 
 
-def managers_of_worker() -> list[Any]:
-    containers = here.graphs.state["tree_manager_containers"] if here.graphs and here.graphs.is_worker else {}
-    return [container.tree_manager for container in containers.values() if container.tree_manager]
+def note_graph(model: Any, *args: Any, **kwargs: Any) -> Step:
+    """A step of inductor's `cudagraphify`, whose result lives as long as the compiled code is in use."""
+    run = yield
+    run._autopatch_graph = graphs_by_code[id(model)] = Graph(is_inductors=True)
+    return run
 
 
-class _Generation(int):
-    """Counts each thread's calls. They add one to dynamo's generation, in closures that we cannot wrap."""
+def find_recording(make: Any, model: Any, first_inputs: Any, static_inputs: Any, options: dict[str, Any]) -> Any:
+    """Inductor asks for this once on each thread, and then calls it with none of our code in between."""
+    graph = graphs_by_code.get(id(model)) or Graph(is_inductors=False)
+    device = options["device_index"]
 
-    def __add__(self, other: int) -> int:
-        if graphs := here.graphs or _of_backward_pass():
-            graphs.calls += 1
-        return _Generation(int(self) + other)
+    def find(inputs: list[Any]) -> Any:
+        own = current()
+        if graph not in own.recordings[device]:
+            for step in before_recording:
+                step(own, graph, model, static_inputs, options)
+        if graph not in own.recordings[device]:  # a step may have found an ended thread's
+            own.recordings[device][graph] = make(model, inputs, static_inputs, **options)
+            if own is here.graphs and not options["is_inference"]:
+                _reach_backward_passes(own)
+        return own.recordings[device][graph]
 
-
-def count_steps(trees: Any, edits: Edits) -> None:
-    def get_curr_generation(manager: Any) -> Any:
-        """Each graph's call asks this twice, so in the usual case it calls no other function."""
-        if type(tracker.generation) is int:  # we count from the first graph on, so other programs pay nothing
-            tracker.generation = _Generation(tracker.generation)
-        graphs = here.graphs or current()
-        graphs.idle_marks = 0
-        mark = _marks.get(graphs, 0)
-        if mark == _FOLLOWS_ALL or graphs is _strays:
-            return trees.MarkStepBox.mark_step_counter or tracker.generation  # as on stock
-        if _main.idle_marks > 1:  # a main thread that marks steps in which it calls no graph means its workers' steps
-            mark = min(mark, _marks.get(_main, 0))  # the later one, since torch counts marks down from zero
-        return mark or graphs.calls
-
-    def mark_step_begin(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
-        wrapped()
-        graphs = here.graphs or current()
-        graphs.idle_marks += 1
-        _marks[graphs] = trees.MarkStepBox.mark_step_counter
-
-    tracker = expect(trees, "local", "MarkStepBox.mark_step_counter", "GenerationTracker")
-    edits.set(trees.CUDAGraphTreeManager, "get_curr_generation", get_curr_generation)
-    edits.set(trees.CUDAGraphTreeManager, "user_invoked_mark_step", lambda manager: get_curr_generation(manager) < 0)
-    edits.wrap(trees, "mark_step_begin", mark_step_begin)
-    edits.wrap(trees, "CUDAGraphTreeManager.run_eager", _extend_step)
-    edits.wrap(trees, "CUDAGraphTreeManager.record_function", _extend_step)
-    edits.wrap(trees, "reset_cudagraph_trees", _reset)
-    edits.on_undo(lambda: setattr(tracker, "generation", int(tracker.generation)))
+    # `backend="cudagraphs"` asks once for all threads, and autograd's threads run the backward passes of many.
+    if not graph.is_inductors or current() is not here.graphs:
+        return lambda inputs: find(inputs)(inputs)
+    return find(first_inputs)
 
 
-def _extend_step(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A step that goes on gaining graphs while other threads mark steps must be relying on their marks to end it."""
-    graphs = current()
-    length = len(list(manager.current_node._path_from_root)) if manager.current_node else 0
-    if manager.mode.name == "BACKWARD":
-        graphs.longest_training_step = max(graphs.longest_training_step, length)
-    awaits_backward = manager.running_forwards_with_pending_backwards and graphs not in _marks
-    if length <= (graphs.longest_training_step if awaits_backward else _LONGEST_STEP):
-        graphs.ignored_marks.clear()
-    graphs.ignored_marks.add(torch._inductor.cudagraph_trees.MarkStepBox.mark_step_counter)
-    if len(graphs.ignored_marks) > _MOST_IGNORED:
-        _marks[graphs] = _FOLLOWS_ALL
-    return wrapped(*args, **kwargs)
-
-
-def _reset(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
-    wrapped()  # it shuts down only this thread's tree managers
-    _marks.clear()
-    for graphs in filter(None, (here.graphs, *_spare)):
-        graphs.recordings.clear()
-    _spare.clear()
+def _reach_backward_passes(graphs: ThreadGraphs) -> None:
+    for name, value in {**graphs.state, _STASHED_AS: graphs}.items():
+        unsafe.stash(name, value)

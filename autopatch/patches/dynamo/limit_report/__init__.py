@@ -8,23 +8,25 @@ Remove when: never; it is a feature.
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
 from autopatch.core import events
-from autopatch.core.edits import Args, Edits, Kwargs, expect, expect_function, load
+from autopatch.core.edits import Edits
 from autopatch.core.errors import Declined
-from autopatch.core.scopes import Scope, own_scopes, scope_value
+from autopatch.core.scopes import Scope, scope_value
+from autopatch.core.shapes import expect, expect_function
 from autopatch.core.stack import outside_caller
-from autopatch.patches.config import assignments
-from autopatch.patches.dynamo import frames
+from autopatch.core.steps import Step
+from autopatch.patches.config import assignments, notes
+from autopatch.patches.dynamo import frames, stance_hooks
 
-_MISSED_AT = "when this thread missed dynamo's cache"
+from . import limit_hits, rejections
+
 # Usual names in a decorator's closure.
 _WRAPPED = ("fn", "func", "function", "f", "forward", "module", "model")
 _NOTHING_TO_COMPILE = re.compile("no content in function call|No ops traced|No graph captured", re.IGNORECASE)
@@ -47,43 +49,36 @@ class _Compile:
 def apply(convert_frame: Any, edits: Edits) -> None:
     expect(convert_frame.exc, "SkipFrame", "Unsupported", "UserError")
     expect(sys.modules["torch._dynamo.utils"], "graph_break_reasons")
-    caller = expect_function(convert_frame, "_compile", "code").__code__
+    caller = inspect.unwrap(expect_function(convert_frame, "_compile", "code")).__code__
     if not {"code", "recompile_reason"} <= {*caller.co_varnames, *caller.co_cellvars}:
         raise Declined("convert_frame._compile does not keep a recompile_reason")
-    edits.wrap(convert_frame, "exceeds_recompile_limit", _check_limit, "cache_size")
+    edits.wrap(convert_frame, "exceeds_recompile_limit", _check_limit)
     edits.wrap(convert_frame.exc, "SkipFrame.__init__", _note_skip)
-    frames.wrap_conversion(edits, _run_compile)
-    frames.wrap_miss(edits, _run_miss)
-
-    def notice_stance(wrapped: Any, stance: Any, args: Args, kwargs: Kwargs) -> None:
-        if "fail_on_recompile" in (*args[:1], kwargs.get("stance")):
-            from .rejections import rejected_calls
-
-            edits.share(rejected_calls, sys.modules["torch._dynamo.eval_frame"])
-        wrapped(*args, **kwargs)
-
-    edits.wrap(convert_frame.decorators, "set_stance.__init__", notice_stance)
+    frames.wrap_compile(edits, _note_compile)
+    frames.wrap_miss(edits, _note_early_skip)
+    note_rejections = edits.share_later(rejections.rejected_calls)
+    edits.share(stance_hooks.new_stances)
+    edits.add(stance_hooks.before_set_stance, lambda stance: stance == "fail_on_recompile" and note_rejections())
 
 
 def apply_to_inductor(compile_fx: Any, edits: Edits) -> None:
-    edits.wrap(compile_fx, "_compile_fx_inner", _run_inductor)
+    edits.wrap(compile_fx, "_compile_fx_inner", _note_direct_compile)
 
 
-def _check_limit(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    verdict = wrapped(*args, **kwargs)
+def _check_limit(cache_size: Any, *args: Any, **kwargs: Any) -> Step:
+    verdict = yield
     exceeded, limit = verdict
     variables = getattr(outside_caller(), "f_locals", {})  # `_compile` does not pass the failed guard
-    if "code" in variables:
-        current = scope_value(_Compile) or _Compile(events.function_name(variables["code"]))
+    if current := scope_value(_Compile):
         current.cause = events.first_guard(variables.get("recompile_reason") or "", variables["code"])
         current.hit_limit = exceeded
-        _note_cause(current, args[0].num_cache_entries_with_same_id_matched_objs, limit)
+        _note_cause(current, cache_size.num_cache_entries_with_same_id_matched_objs, limit)
     return verdict
 
 
-def _note_skip(wrapped: Any, skip: Any, args: Args, kwargs: Kwargs) -> None:
+def _note_skip(skip: Any, /, *args: Any, **kwargs: Any) -> Step:
     """Note why a frame is skipped. Dynamo catches this exception, and older releases drop its reason."""
-    wrapped(*args, **kwargs)
+    yield
     if current := scope_value(_Compile):
         current.why_skipped = str(skip)
 
@@ -93,73 +88,81 @@ def _note_cause(current: _Compile, earlier_variants: int, limit: str) -> None:
     events.note_variant(current.name, current.label, current.owner, current.cause, of_limit)
     events.count(events.functions, current.name, **{"limit_hits" if current.hit_limit else "compiles": 1})
     if assignments.workers_have_assigned:
-        load("config.notes").note_those_unseen_here()
+        notes.note_those_unseen_here()
     if current.hit_limit:
-        from . import limit_hits
-
         limit_hits.tell(current.name, limit, current.cause)
     else:
         events.begin(current.scope, "compile", current.name, current.cause, current.label)
 
 
-def _run_miss(wrapped: Any, callback: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Note when the miss began, so that an event can say how long it waited for dynamo's lock."""
-    frame = args[0]
-    result = Scope({_MISSED_AT: time.perf_counter()}).run(wrapped, *args, **kwargs)
+def _note_early_skip(callback: Any, /, frame: Any, *args: Any, **kwargs: Any) -> Step:
+    result = yield
     reason = getattr(result, "skip_reason", None) or ""  # from torch 2.13
     if _SKIPPED_EARLY.search(reason):
-        events.note_not_compiled(events.function_name(frame.f_code), _describe(frame).label, "skipped", reason)
+        current = _describe(frame.f_code, frame.f_locals)
+        events.note_not_compiled(current.name, current.label, "skipped", reason)
     return result
 
 
 def note_shared(frame: Any) -> None:
     """Note that this thread has waited for another thread's compile, and will run that code."""
-    current = _describe(frame)
+    current = _describe(frame.f_code, frame.f_locals)
     events.count(events.functions, current.name, duplicates_avoided=1)
     events.add(
         "compile", current.name, 0.0, "another thread's compile", "shared", label=current.label, waited=_waited()
     )
 
 
-def _run_compile(wrapped: Any, converter: Any, args: Args, kwargs: Kwargs) -> Any:
+def _note_compile(
+    code: Any,
+    globals: Any,
+    locals: Any,
+    builtins: Any,
+    closure: Any,
+    compiler_fn: Any,
+    one_graph: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> Step:
     exc = sys.modules["torch._dynamo.exc"]
 
     def outcome_of(result: Any, error: BaseException | None) -> tuple[str, str]:
         if current.hit_limit:
             return "limit hit", ""
         if error is not None:
-            must_compile = converter._one_graph or getattr(getattr(converter, "_box", None), "error_on_graph_break", 0)
+            must_compile = one_graph or getattr(kwargs.get("convert_frame_box"), "error_on_graph_break", False)
             runs_eagerly = isinstance(error, (exc.Unsupported, exc.UserError)) and not must_compile
             return "skipped" if runs_eagerly else "failed", f"{type(error).__name__}: {error}"
         if result.guarded_code is not None:
             return "compiled", ""
         return "empty" if _NOTHING_TO_COMPILE.search(current.why_skipped) else "skipped", current.why_skipped
 
-    current = _describe(args[0])
-    return _run(current, partial(wrapped, *args, **kwargs), outcome_of)
+    current = _describe(code, locals)
+    return _timed(current, outcome_of, _waited())
 
 
-def _run_inductor(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+def _note_direct_compile(*args: Any, **kwargs: Any) -> Step:
     """Note a compile that does not pass through dynamo, such as that of a backward graph."""
-    lower = partial(wrapped, *args, **kwargs)
     if scope_value(_Compile):
-        return lower()
+        return (yield)
     is_backward = sys.modules["torch"]._C._current_graph_task_id() != -1
     current = _Compile("a backward graph" if is_backward else "a direct call of inductor")
     current.cause = "first call"
 
-    def begin_and_lower() -> Any:
+    def begin_and_lower() -> Step:
         events.begin(current.scope, "compile", current.name, current.cause)
-        return lower()
+        return (yield)
 
-    return _run(current, begin_and_lower, lambda _, error: ("failed", repr(error)) if error else ("compiled", ""))
+    def outcome_of(result: Any, error: BaseException | None) -> tuple[str, str]:
+        return ("failed", f"{type(error).__name__}: {error}") if error else ("compiled", "")
+
+    return (yield from _timed(current, outcome_of, 0.0, begin_and_lower()))
 
 
-def _run(current: _Compile, compile_it: Callable[[], Any], outcome_of: Callable[..., tuple[str, str]]) -> Any:
+def _timed(current: _Compile, outcome_of: Any, waited: float, step: Step | None = None) -> Step:
     graph_breaks = getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", [])
     breaks_before = len(graph_breaks)
     is_nested = scope_value(_Compile) is not None
-    waited = _waited()
     started = time.perf_counter()
 
     def note(result: Any, error: BaseException | None) -> None:
@@ -176,7 +179,7 @@ def _run(current: _Compile, compile_it: Callable[[], Any], outcome_of: Callable[
             events.add("compile", current.name, seconds, current.cause, outcome, **details)
 
     try:
-        result = current.scope.run(compile_it)
+        result = yield from current.scope.around(step)
     except Exception as error:
         note(None, error)
         raise
@@ -185,14 +188,13 @@ def _run(current: _Compile, compile_it: Callable[[], Any], outcome_of: Callable[
 
 
 def _waited() -> float:
-    now = time.perf_counter()
-    return float(now - scope_value(_MISSED_AT, now, among=own_scopes()))
+    """Return how long this thread has waited for dynamo's lock."""
+    miss = frames.here.miss
+    return 0.0 if miss is None else time.perf_counter() - miss.began
 
 
-def _describe(frame: Any) -> _Compile:
+def _describe(code: Any, variables: dict[str, Any]) -> _Compile:
     """A decorator's `wrapper` tells a user nothing, so look for the module or function behind it."""
-    code = frame.f_code
-    variables = frame.f_locals
     current = _Compile(events.function_name(code))
     module_class = sys.modules["torch"].nn.Module
     first = variables.get(code.co_varnames[0]) if code.co_varnames else None

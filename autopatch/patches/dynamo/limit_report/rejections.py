@@ -1,4 +1,4 @@
-"""Notes a call that the `fail_on_recompile` stance rejects. It loads only if the program sets that stance."""
+"""Notes a call that the `fail_on_recompile` stance rejects."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 
 from autopatch.core import events
 from autopatch.core.edits import Edits
-from autopatch.patches.dynamo import entries, frames
+from autopatch.core.shapes import expect
+from autopatch.patches.dynamo import entries, frames, stance_hooks
 
 _MESSAGE = "Detected recompile when torch.compile stance is 'fail_on_recompile'"
 
@@ -18,13 +19,17 @@ _MESSAGE = "Detected recompile when torch.compile stance is 'fail_on_recompile'"
 _have_raised: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def rejected_calls(eval_frame: Any, edits: Edits) -> None:
-    @edits.replacing(eval_frame, "_callback_from_stance", "callback")
-    def callback_from_stance(callback: Any) -> Any:
-        chosen = callback_from_stance.__wrapped__(callback)
-        if not (chosen and edits.is_on and eval_frame._stance.stance == "fail_on_recompile") or chosen is callback:
+def rejected_calls(edits: Edits) -> None:
+    eval_frame = sys.modules["torch._dynamo.eval_frame"]
+    expect(eval_frame, "_stance.stance")
+
+    def note_rejections(callback: Any, chosen: Any) -> Any:
+        if not chosen or chosen is callback or eval_frame._stance.stance != "fail_on_recompile":
             return chosen
         return _have_raised.get(id(callback)) or _NotingCallback(chosen, callback)
+
+    edits.share(stance_hooks.stance_choices)
+    edits.add(stance_hooks.after_choice, note_rejections)
 
 
 class _NotingCallback:
@@ -36,8 +41,9 @@ class _NotingCallback:
                 setattr(self, link, getattr(reject, link))
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        reject = frames.as_disabled(self._reject) if frames.is_disabling(sys._getframe(1)) else self._reject
         try:
-            return frames.as_called_by(sys._getframe(1), self._reject)(frame, *args, **kwargs)
+            return reject(frame, *args, **kwargs)
         except RuntimeError as error:
             if str(error).startswith(_MESSAGE):
                 _have_raised[id(self._callback)] = self

@@ -1,7 +1,8 @@
 """Patch `stance-blocks`: a worker's `with set_stance(...)` covers only that thread and its helpers.
 
 Upstream: the stance and `error_on_graph_break` are process-wide, and blocks that overlap leave one behind.
-Patch: a worker's block opens a scope. A plain call, and a block on the main thread, stay process-wide.
+Patch: a worker's block opens a scope. A plain call, and a block on the main thread, stay process-wide. Until a worker
+sets a stance, the rest of dynamo's code for stances is left as it is.
 Fallback: stands aside on an untested release, and declines if `set_stance` has changed shape.
 Remove when: stances are per thread.
 """
@@ -12,42 +13,53 @@ import sys
 from typing import Any
 
 from autopatch.core import unsafe
-from autopatch.core.edits import Edits, expect, expect_function, later, load
+from autopatch.core.edits import Edits
 from autopatch.core.helpers import follow_helpers
-from autopatch.core.scopes import Scope
+from autopatch.core.scopes import Scope, assign_scope_value, scope_value
+from autopatch.core.shapes import expect_function
+from autopatch.patches.dynamo import stance_hooks
 from autopatch.settings.contexts import counts_as_main_thread
 
-_STANCES = "dynamo.stance_blocks.stances"
+from . import backward, stances
+from .backward import ERROR_ON_GRAPH_BREAK, in_force
 
 
 def apply(decorators: Any, edits: Edits) -> None:
-    expect(sys.modules["torch._dynamo.eval_frame"], "_stance", "_callback_from_stance")
-    expect(sys.modules["torch"].autograd, "_engine_run_backward")
-    stock_set = expect_function(decorators, "_set_stance", "stance")
     follow_helpers(edits)
-    edits.wrap(decorators, "_set_stance", later(_STANCES, "set_stance", edits, stock_set))
-    edits.wrap(decorators, "set_stance.__enter__", later(_STANCES, "enter", edits, stock_set))
-    edits.wrap(decorators, "set_stance.__exit__", later(_STANCES, "leave", edits, stock_set))
+    reach_backward_passes = edits.share_later(backward.backward_passes, sys.modules["torch"].autograd)
+    wrap_stances = edits.share_later(stances.workers_stances, decorators)
+
+    def notice_worker(stance: str) -> None:
+        if not counts_as_main_thread():
+            wrap_stances()
+            reach_backward_passes()
+
+    edits.share(stance_hooks.new_stances)
+    edits.add(stance_hooks.before_set_stance, notice_worker)
 
 
 def apply_to_graph_breaks(utils: Any, edits: Edits) -> None:
+    if not hasattr(utils, "_error_on_graph_break"):  # it is there from torch 2.9
+        return
     open_scopes: set[Scope] = set()
+    reach_backward_passes = edits.share_later(backward.backward_passes, sys.modules["torch"].autograd)
 
     def read(shared: bool) -> bool:
-        return bool(load("dynamo.stance_blocks.workers").read_strictness(shared) if open_scopes else shared)
+        return bool(in_force(ERROR_ON_GRAPH_BREAK, shared)) if open_scopes else shared
 
     def assign(shared: bool, value: bool) -> bool:
-        """Returns what the whole process is to have."""
+        """Return what the whole process is to have."""
         if counts_as_main_thread():
             return value
-        load("dynamo.stance_blocks.workers").assign_strictness(shared, value, open_scopes, edits)
+        assign_scope_value(ERROR_ON_GRAPH_BREAK, value, read(shared), open_scopes)
+        if scope_value(ERROR_ON_GRAPH_BREAK) is not None:
+            reach_backward_passes()
         return shared
 
-    if hasattr(utils, "_error_on_graph_break"):  # from torch 2.9
-        edits.set(utils, "_autopatch_read", read)
-        edits.set(utils, "_autopatch_assign", assign)
-        for donor in (_get_error_on_graph_break, _set_error_on_graph_break):
-            unsafe.swap_code(expect_function(utils, donor.__name__), donor, edits)
+    edits.set(utils, "_autopatch_read", read)
+    edits.set(utils, "_autopatch_assign", assign)
+    for donor in (_get_error_on_graph_break, _set_error_on_graph_break):
+        unsafe.swap_code(expect_function(utils, donor.__name__), donor, edits)
 
 
 # torch's functions get the code of the next two, so these names are globals of `torch._dynamo.utils`.

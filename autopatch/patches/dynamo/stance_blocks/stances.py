@@ -1,101 +1,108 @@
-"""Sets, enters and leaves a stance. In each function, `stock_set` is dynamo's own `_set_stance`."""
+"""Sets, enters and leaves a stance, once a worker has set one."""
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import sys
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
+from autopatch.core.locks import Lock
 from autopatch.core.scopes import Scope, here, own_scopes
+from autopatch.core.shapes import expect
+from autopatch.patches.dynamo import stance_hooks
 from autopatch.settings.contexts import counts_as_main_thread
 
-from .workers import STANCE, in_force, lock, reach_backward_passes
+from . import backward
+from .backward import STANCE
 
-_ATTEMPTS = 8
+_EVAL_FRAME = "torch._dynamo.eval_frame"
+_lock = Lock()
 _open: set[Scope] = set()  # the blocks of all workers
+
+
+def _field(name: str) -> property:
+    """Each compiled call reads these several times, so a thread that is in no block calls no other function."""
+
+    def read(self: _ByThread) -> Any:
+        stance = self.shared
+        if backward.under_way:
+            stance = backward.in_force(STANCE, stance)
+        else:
+            for scope in here.scopes:
+                if (found := scope.values.get(STANCE)) is not None:
+                    stance = found
+                    break
+        return getattr(_in_effect(stance) if "_autopatch_ended_at" in stance.__dict__ else stance, name)
+
+    return property(read)
 
 
 class _ByThread:
     """Stands in for dynamo's stance while any worker has a block open, and gives each thread its own."""
 
+    stance = _field("stance")
+    skip_guard_eval_unsafe = _field("skip_guard_eval_unsafe")
+    backend = _field("backend")
+
     def __init__(self, shared: Any) -> None:
         self.shared = shared
 
     def __repr__(self) -> str:
-        return repr(_standing(in_force(STANCE, self.shared)))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(_standing(in_force(STANCE, self.shared)), name)
+        return repr(_in_effect(backward.in_force(STANCE, self.shared)))
 
 
-@lock.guard
-def set_stance(edits: Edits, stock_set: Any, wrapped: Any, block: None, args: Args, kwargs: Kwargs) -> Any:
-    (stance,) = args
-    own = next((scope.values for scope in own_scopes() if STANCE in scope.values), None)
-    if not counts_as_main_thread():
-        edits.share(workers_stances, sys.modules["torch._dynamo.eval_frame"])
-    before = _shared()
-    _show(before if own else stance, stock_set)  # torch also checks there that we are in no compiled region
-    if own:  # a plain call inside a block ends with that block, as on stock
-        before = own[STANCE]
-        own[STANCE] = stance
-    return _standing(before)
+def workers_stances(decorators: Any, edits: Edits) -> None:
+    eval_frame = sys.modules[_EVAL_FRAME]
+    expect(_ByThread, *(field.name for field in dataclasses.fields(expect(eval_frame, "DynamoStance"))))
+    expect(eval_frame, "_stance")
+    edits.share(stance_hooks.stance_choices)
+    edits.on_undo(lambda: setattr(eval_frame, "_stance", _shared()))
 
+    def show(stance: Any) -> None:
+        """Dynamo's own function also checks that we are in no compiled region."""
+        set_stance.__wrapped__(_ByThread(_in_effect(stance)) if _open else _in_effect(stance))
 
-@lock.guard
-def enter(edits: Edits, stock_set: Any, wrapped: Any, block: Any, args: Args, kwargs: Kwargs) -> Any:
-    vars(block.stance).pop("_autopatch_ended_at", None)
-    if counts_as_main_thread():
-        return wrapped()
-    edits.share(workers_stances, sys.modules["torch._dynamo.eval_frame"])
-    _open.add(Scope({STANCE: copy.copy(block.stance), id(block): True}).open())
-    block.stance._autopatch_ended_at = block.prev  # torch set the stance for all threads when the block was made
-    _show(_shared(), stock_set)
-    reach_backward_passes(edits)
+    @edits.replacing(decorators, "_set_stance")
+    @_lock.guard
+    def set_stance(stance: Any) -> Any:
+        own = next((scope.values for scope in own_scopes() if STANCE in scope.values), None) if _open else None
+        before = _shared()
+        show(before if own else stance)
+        if own:  # a plain call inside a block ends with that block, as on stock
+            before = own[STANCE]
+            own[STANCE] = stance
+        return _in_effect(before)
 
+    @edits.replacing(decorators, "set_stance.__enter__")
+    @_lock.guard
+    def enter(block: Any, /) -> Any:
+        vars(block.stance).pop("_autopatch_ended_at", None)
+        if counts_as_main_thread() or not edits.is_on:
+            return enter.__wrapped__(block)
+        _open.add(Scope({STANCE: dataclasses.replace(block.stance), id(block): True}).open())
+        block.stance._autopatch_ended_at = block.prev  # torch set the stance for all threads when the block was made
+        show(_shared())
 
-@lock.guard
-def leave(edits: Edits, stock_set: Any, wrapped: Any, block: Any, args: Args, kwargs: Kwargs) -> Any:
-    scope = next((scope for scope in _open if id(block) in scope.values and scope in here.scopes), None)
-    scope = scope or next((scope for scope in _open if id(block) in scope.values), None)
-    block.stance._autopatch_ended_at = block.prev
-    if scope is None:
-        return wrapped(*args)
-    scope.close()
-    _open.remove(scope)
-    _show(_shared(), stock_set)
+    @edits.replacing(decorators, "set_stance.__exit__")
+    @_lock.guard
+    def leave(block: Any, /, *exception: Any) -> Any:
+        scopes = [scope for scope in (*here.scopes, *_open) if id(block) in scope.values]  # this thread's come first
+        block.stance._autopatch_ended_at = block.prev
+        if not scopes:
+            return leave.__wrapped__(block, *exception)
+        scopes[0].close()
+        _open.remove(scopes[0])
+        show(_shared())
 
 
 def _shared() -> Any:
-    stance = sys.modules["torch._dynamo.eval_frame"]._stance
+    stance = sys.modules[_EVAL_FRAME]._stance
     return stance.shared if type(stance) is _ByThread else stance
 
 
-def _show(stance: Any, stock_set: Any) -> None:
-    stock_set(_ByThread(_standing(stance)) if _open else _standing(stance))
-
-
-def _standing(stance: Any) -> Any:
-    """Blocks overlap, so one may put back the stance of another that has ended. Then take the stance before that."""
+def _in_effect(stance: Any) -> Any:
+    """Blocks overlap, so one may put back the stance of another that has ended. Then we take the stance before that."""
     while (earlier := vars(stance).get("_autopatch_ended_at")) is not None:
         stance = earlier
     return stance
-
-
-def workers_stances(dynamo: Any, edits: Edits) -> None:
-    """Each compiled call compares the stance with one name after another, and raises if it changes meanwhile.
-
-    We retry that only from a worker's first stance on, so that other programs' warm calls do not pay for it.
-    """
-    edits.on_undo(lambda: setattr(dynamo, "_stance", _shared()))
-
-    @edits.replacing(dynamo, "_callback_from_stance")
-    def callback_from_stance(callback: Any) -> Any:
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return callback_from_stance.__wrapped__(callback)
-            except RuntimeError as error:
-                if not str(error).startswith("invalid torch.compile stance"):
-                    raise
-        return callback_from_stance.__wrapped__(callback)

@@ -6,22 +6,19 @@ import sys
 from functools import update_wrapper
 from typing import Any
 
-from autopatch.core.edits import Args, Kwargs
 from autopatch.core.scopes import scope_value
+from autopatch.core.steps import Step, with_arguments
 from autopatch.patches.fx import traces
 from autopatch.patches.fx.traces import Trace
 
 
-def confine(wrapped: Any, patcher: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A wrapper for `_Patcher.patch_method`."""
+def confine(patcher: Any, /, cls: Any, name: str, new_fn: Any, *args: Any, **kwargs: Any) -> Step:
+    """A step of `_Patcher.patch_method`."""
     trace = scope_value(Trace)
-    if trace is None or len(args) < 3:
-        return wrapped(*args, **kwargs)
-    cls, name, traced, *rest = args
     # For any other module than its own, a symbolic trace's `__getattr__` does what the original does.
-    if name == "__call__" or _is_make_fx(trace.tracer):
-        traced = _Method(trace, traced, getattr(cls, name))
-    return wrapped(cls, name, traced, *rest, **kwargs)
+    if trace is not None and (name == "__call__" or _is_make_fx(trace.tracer)):
+        new_fn = _Method(trace, new_fn, getattr(cls, name))
+    return (yield with_arguments(patcher, cls, name, new_fn, *args, **kwargs))
 
 
 class _Method:

@@ -1,7 +1,7 @@
 """Keeps a compiled function warm while another thread's trace has wrapped functions that it guards on.
 
 A symbolic trace wraps the functions of `math`, and those named in `torch.fx.wrap`, for the whole process. The wrappers
-pass ordinary values on. So the function gets a spare entry whose guards accept them, which serves later traces too.
+pass ordinary values on. So the function gets a duplicate entry whose guards accept them, which serves later traces too.
 """
 
 from __future__ import annotations
@@ -10,24 +10,24 @@ import re
 from types import FunctionType, ModuleType
 from typing import Any
 
-from autopatch.core.edits import Edits
-from autopatch.patches.dynamo import entries, spare_entries
+from autopatch.patches.dynamo import entries
+from autopatch.patches.dynamo.duplicate_entries import Duplicate
 
 _SOURCE = re.compile(r"([GL])\['(\w+)'\]((?:\.\w+)*)")  # such as G['math'].sqrt
 
 
-def find(frame: Any, edits: Edits) -> Any:
+def find(frame: Any, duplicate: Duplicate) -> Any:
     """Return the result for this miss if only FX's wrappers have caused it, and None otherwise."""
     lookup = entries.current_lookup()
     for code, guards, compile_id in entries.candidates(frame, lookup) if lookup else ():
         root = _accepting_wrappers(guards, {"G": guards.global_scope["G"], "L": frame.f_locals})
         if root is not None and root.check(frame.f_locals):
-            return spare_entries.lend(edits, code, guards, compile_id, root)
+            return duplicate(code, guards, compile_id, root)
     return None
 
 
 def _accepting_wrappers(guards: Any, scopes: dict[str, dict[str, Any]]) -> Any:
-    """A copy of the guards that wants the wrapper of each function that is wrapped now. None if there is none."""
+    """Copy the guards, to accept FX's wrappers in the place of the originals. Return None if none is wrapped."""
     wrapped: list[tuple[dict[str, Any], str, Any]] = []
 
     def keep(node: Any) -> bool:
@@ -56,7 +56,7 @@ def _accepts(node: Any, value: Any) -> bool:
 
 
 def _place_of(source: str, scopes: dict[str, dict[str, Any]]) -> tuple[dict[str, Any], str]:
-    """The module's dict and the name in it that a guard's source stands for. FX replaces nothing else."""
+    """Return the module's dict and the name in it that a guard's source stands for. FX replaces nothing else."""
     match = _SOURCE.fullmatch(source)
     if match is None or (match[1] == "L" and not match[3]):
         return {}, ""

@@ -16,7 +16,9 @@ from functools import partial
 from typing import Any
 
 from autopatch.core import cache_files, spare_folder
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Step, with_arguments
 from autopatch.patches import artifact_folders
 
 from . import damaged_files, full_folder
@@ -26,15 +28,20 @@ def apply(codecache: Any, edits: Edits) -> None:
     expect(codecache, "_worker_compile_cpp", "GuardedCache._get_tmp_dir_for_key")
     expect(sys.modules["torch._inductor.cpu_vec_isa"], "VecISA.check_build")
     edits.wrap(codecache, "CppBuilder.get_target_file_path", damaged_files.target_if_whole)
-    edits.wrap(codecache, "write", _write, "content")
+    edits.wrap(codecache, "write", _write)
     edits.wrap(codecache, "get_lock_dir", full_folder.writable_lock_dir)
-    edits.wrap(codecache, "CppCodeCache.load_async", _load_or_build_again, "main_code")
-    edits.wrap(codecache, "GuardedCache.iterate_over_candidates", full_folder.graphs_of_both_folders, "local")
+    edits.wrap(codecache, "GuardedCache.iterate_over_candidates", full_folder.graphs_of_both_folders)
+
+    def load_or_build_again(cache_class: Any, /, main_code: str, *args: Any, **kwargs: Any) -> Step:
+        request_again = partial(load_async.__wrapped__, cache_class, main_code, *args, **kwargs)
+        return partial(_load_library, cache_class.cache, (yield), request_again)
+
+    load_async = edits.wrap(codecache, "CppCodeCache.load_async", load_or_build_again)
 
 
 def apply_to_folder(cache_dir_utils: Any, edits: Edits) -> None:
     edits.share(artifact_folders.artifact_folders, cache_dir_utils)
-    edits.wrap(cache_dir_utils, "cache_dir", _make_folder)
+    edits.wrap(cache_dir_utils, "cache_dir", lambda: full_folder.write_or_move())
 
 
 def apply_to_graphs(output_code: Any, edits: Edits) -> None:
@@ -42,44 +49,32 @@ def apply_to_graphs(output_code: Any, edits: Edits) -> None:
 
 
 def apply_to_best_configs(remote_cache: Any, edits: Edits) -> None:
-    edits.wrap(remote_cache, "RemoteCache._backend_get", _read_best_config, "key")
+    edits.wrap(remote_cache, "RemoteCache._backend_get", _read_best_config)
 
 
 def apply_to_cubins(heuristics: Any, edits: Edits) -> None:
     edits.wrap(heuristics, "StaticTritonCompileResult.reload_cubin_path", damaged_files.cubin_if_whole)
 
 
-def _make_folder(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    return full_folder.write_or_move(partial(wrapped, *args, **kwargs))
-
-
-def _write(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    write = partial(wrapped, *args, **kwargs)
+def _write(content: Any, *args: Any, **kwargs: Any) -> Step:
     has_own_place = os.path.isabs(kwargs.get("specified_dir", ""))  # the user has named another place for this file
-    key, path = write() if has_own_place else full_folder.write_or_move(write)
-    content = args[0] if args else kwargs["content"]
+    key, path = (yield) if has_own_place else (yield from full_folder.write_or_move())
     if isinstance(content, str):  # bytes may be a model's weights
         damaged_files.rewrite_if_cut_off(path, content)
     return key, path if has_own_place else full_folder.source_with_library(path)
 
 
-def _write_graph(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
-    path = full_folder.write_or_move(partial(wrapped, *args, **kwargs))
+def _write_graph(graph: Any, /, *args: Any, **kwargs: Any) -> Step:
+    path = yield from full_folder.write_or_move()
     damaged_files.rewrite_if_cut_off(path, graph.source_code)
     return path
 
 
-def _read_best_config(wrapped: Any, cache: Any, args: Args, kwargs: Kwargs) -> Any:
-    (key,) = *args, *kwargs.values()
+def _read_best_config(cache: Any, /, key: str) -> Step:
     if not key.endswith(".best_config"):
-        return wrapped(key)
+        return (yield)
     path = key if os.path.exists(key) else spare_folder.twin_of(key) or key
-    return None if cache_files.is_damaged(path) else wrapped(path)
-
-
-def _load_or_build_again(wrapped: Any, cache_class: Any, args: Args, kwargs: Kwargs) -> Any:
-    request = partial(wrapped, *args, **kwargs)
-    return partial(_load_library, cache_class.cache, request(), request)
+    return None if cache_files.is_damaged(path) else (yield with_arguments(cache, path))
 
 
 def _load_library(loaders: dict[str, Any], loader: Any, request: Any) -> Any:

@@ -8,15 +8,15 @@ from contextlib import suppress
 from typing import Any
 
 from autopatch.core import cache_files
-from autopatch.core.edits import Args, Kwargs
 from autopatch.core.stack import outside_caller
+from autopatch.core.steps import Step
 
 # These hold the file's lock, so no other process is writing it.
 _UNDER_FILE_LOCK = ("_worker_compile_cpp", "check_build")
 
 
-def target_if_whole(wrapped: Any, builder: Any, args: Args, kwargs: Kwargs) -> Any:
-    path = wrapped(*args, **kwargs)
+def target_if_whole(*args: Any, **kwargs: Any) -> Step:
+    path = yield
     caller = outside_caller()
     if caller is not None and caller.f_code.co_name in _UNDER_FILE_LOCK and cache_files.is_damaged(path):
         os.remove(path)
@@ -36,10 +36,10 @@ def rewrite_if_cut_off(path: str, content: str) -> None:
         sys.modules["torch._inductor.codecache"].write_atomic(path, content, make_dirs=True)
 
 
-def cubin_if_whole(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> None:
+def cubin_if_whole(result: Any, /, *args: Any, **kwargs: Any) -> Step:
     """A cached graph loads its kernels from Triton's folder, without asking Triton."""
-    wrapped(*args, **kwargs)
+    yield
     if cache_files.is_damaged(path := result.kernel.cubin_path):
         with suppress(FileNotFoundError):  # another process has found it too
             os.remove(path)
-        wrapped(*args, **kwargs)  # this writes it again, or raises, and then the kernel is compiled
+        yield  # this writes it again, or raises, and then the kernel is compiled

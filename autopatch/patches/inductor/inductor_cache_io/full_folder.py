@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from autopatch.core import cache_files, spare_folder
-from autopatch.core.edits import Args, Kwargs
+from autopatch.core.steps import Step, pass_on, with_arguments
 from autopatch.patches import artifact_folders
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def write_or_move(write: Callable[[], Any]) -> Any:
+def write_or_move(step: Callable[[], Step] = pass_on) -> Step:
     while True:
         folder = os.environ.get(_VARIABLE)  # another thread may change it during the write
         try:
-            return write()
+            return (yield from step())
         except OSError as error:
             _move(error, folder)  # this raises if the temporary folder is the one that is full
 
@@ -31,11 +32,11 @@ def _move(error: OSError, folder: str | None = None) -> None:
     os.environ[_VARIABLE] = spare_folder.in_place_of(folder, error, _VARIABLE)
 
 
-def writable_lock_dir(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+def writable_lock_dir(*args: Any, **kwargs: Any) -> Step:
     """Inductor takes a file lock even to load a library that is built already. We cannot wrap that write."""
 
-    def make_and_try() -> Any:
-        folder = wrapped(*args, **kwargs)
+    def make_and_try() -> Step:
+        folder = yield
         if not os.access(folder, os.W_OK) and not artifact_folders.contain(folder):
             tempfile.NamedTemporaryFile(dir=folder).close()
         return folder
@@ -70,11 +71,10 @@ def _library_of(source: str) -> str:
     return source.removesuffix(".cpp") + ".so"
 
 
-def graphs_of_both_folders(wrapped: Any, cache_class: Any, args: Args, kwargs: Kwargs) -> Iterator[Any]:
-    """This serves both inductor's graph cache and AOTAutograd's."""
-    yield from wrapped(*args, **kwargs)
-    named = dict(zip(("local", "remote_cache", "key"), args, strict=False)) | kwargs
-    folder = named["local"] and spare_folder.twin_of(cache_class._get_tmp_dir_for_key(named["key"]))
-    if folder:
+def graphs_of_both_folders(cache_class: Any, /, local: bool, remote_cache: Any, key: str) -> Step:
+    """This serves both inductor's graph cache and AOTAutograd's. Each returns an iterator over its entries."""
+    entries = yield
+    if folder := local and spare_folder.twin_of(cache_class._get_tmp_dir_for_key(key)):
         in_twin = type(cache_class.__name__, (cache_class,), {"_get_tmp_dir_for_key": staticmethod(lambda _: folder)})
-        yield from wrapped.__func__(in_twin, True, None, named["key"])
+        return itertools.chain(entries, (yield with_arguments(in_twin, True, None, key)))
+    return entries

@@ -13,14 +13,19 @@ import sys
 import weakref
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect
+from autopatch.core.edits import Edits
 from autopatch.core.scopes import scope_value
+from autopatch.core.shapes import expect
+from autopatch.core.steps import Args, Kwargs, Step, answer
 from autopatch.patches.inductor import inductor_autotune_lock, tuning_events
 from autopatch.patches.inductor.kernel_names import IS_CANDIDATE, is_from_cache, is_refined, values_of
 from autopatch.patches.triton import describe
 from autopatch.pins.launch import Items
 
+from . import cached_graphs as cached_graphs  # the catalog names the functions of these three modules
 from . import choices
+from . import timings as timings
+from . import uncovered as uncovered
 from .choices import GRID
 
 _MODULE = "torch._inductor.runtime.triton_heuristics"
@@ -30,32 +35,36 @@ _decided: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # e
 def apply(heuristics: Any, edits: Edits) -> None:
     expect(heuristics, "config_to_dict", "config_from_dict", "check_max_block")
     expect(heuristics.CachingAutotuner, "_precompile_config", "reset_to_zero_args", "coordinate_descent_tuning")
-    edits.wrap(heuristics, "check_autotune_cache", _keep_grid, "configs", "filename", "inductor_meta")
+
+    def decide(tuner: Any, /, *args: Any, **kwargs: Any) -> Step:
+        _decide(autotune.__wrapped__, tuner, args, kwargs)
+        return answer(None)
+
+    edits.wrap(heuristics, "check_autotune_cache", _keep_grid)
     edits.wrap(heuristics, "CachingAutotuner.precompile", _precompile)
-    edits.wrap(heuristics, "CachingAutotuner.autotune_to_one_config", _decide)
-    edits.share(inductor_autotune_lock.tuning_steps, heuristics)  # last, so that its lock lies around those
+    autotune = edits.wrap(heuristics, "CachingAutotuner.autotune_to_one_config", decide)
+    edits.share(inductor_autotune_lock.tuning_steps, heuristics)
 
 
-def _keep_grid(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+def _keep_grid(configs: Any, filename: Any, inductor_meta: Any, *args: Any, **kwargs: Any) -> Step:
     """Store the whole grid with the kernel, so that it comes back from inductor's compile workers and caches."""
-    configs, _, inductor_meta, *_ = args
     inductor_meta.setdefault(GRID, list(map(sys.modules[_MODULE].config_to_dict, configs)))
-    narrowed, *rest = wrapped(*args, **kwargs)
+    narrowed, *rest = yield
     # When it tunes a combo kernel's parts, inductor takes a lone config for the winner without asking us.
     config = sys.modules["torch._inductor.config"]
     tunes_parts = config.combo_kernels and getattr(config, "combo_kernel_compile_time_autotune", False)
     return configs if tunes_parts else narrowed, *rest
 
 
-def _precompile(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> None:
-    wrapped(*args, **kwargs)
+def _precompile(tuner: Any, /, *args: Any, **kwargs: Any) -> Step:
+    yield
     if tuner in _decided:  # another graph has the same kernel
         _keep(tuner, _decided[tuner])
     elif len(tuner.launchers) == 1 and _is_open(tuner):
         tuner.launchers = tuner.launchers * 2
 
 
-def _decide(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> None:
+def _decide(autotune_to_one_config: Any, tuner: Any, args: Args, kwargs: Kwargs) -> None:
     grid = _grid(tuner)
     # Other threads launch whatever lone launcher they find, so none may be seen before the decision.
     trial = object.__new__(type(tuner))
@@ -70,7 +79,7 @@ def _decide(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> None:
 
     def tune() -> Items:
         if len(trial.launchers) > 1:
-            wrapped.__func__(trial, *args, **kwargs)
+            autotune_to_one_config(trial, *args, **kwargs)
         for wanted, done, refine in (
             ("combo_tuning_groups", "found_by_combo_autotune", "_combo_sequential_autotune"),
             ("coordinate_descent_tuning", "found_by_coordesc", "coordinate_descent_tuning"),
@@ -87,7 +96,7 @@ def _decide(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> None:
     def first() -> Items:
         return next(filter(fits, [*_torchs_pick(trial, grid), *grid]), None) or own()
 
-    winner = choices.decided(choices.about_kernel(tuner), fits, tune, first, bakes=False)
+    winner = choices.decided(choices.about_kernel(tuner), fits, tune, first, shapes_graph=False)
     trial.reset_to_zero_args(*args, **kwargs)  # as a timing ends. A first launch must not depend on who timed
     # Or `run` would go on to refine it.
     built[winner].config.found_by_coordesc = True

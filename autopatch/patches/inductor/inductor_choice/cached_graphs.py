@@ -6,11 +6,11 @@ Graphs that are made under pins or a mode have cache keys of their own, and carr
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from autopatch.core import events
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
+from autopatch.core.steps import Step
 from autopatch.patches.inductor import graph_keys
 from autopatch.patches.inductor.kernel_names import label
 from autopatch.pins import decide
@@ -23,26 +23,27 @@ from .choices import here
 def apply(codecache: Any, edits: Edits) -> None:
     graph_keys.add_to_keys(codecache, edits, "autopatch_choices")
     edits.wrap(codecache, "FxGraphHashDetails.__init__", _warn_of_settings)
-    edits.wrap(codecache, "GuardedCache.iterate_over_candidates", _candidates_that_stand)
+    edits.wrap(codecache, "GuardedCache.iterate_over_candidates", _candidates_that_stand, stays_outermost=True)
     edits.wrap(sys.modules["torch._inductor.output_code"], "CompiledFxGraph.__init__", _carry_answers)
 
 
-def _warn_of_settings(wrapped: Any, details: Any, args: Args, kwargs: Kwargs) -> None:
-    wrapped(*args, **kwargs)
+def _warn_of_settings(*args: Any, **kwargs: Any) -> Step:
+    yield
     uncovered.warn_of_settings()
 
 
-def _carry_answers(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> None:
-    wrapped(*args, **kwargs)
-    graph._autopatch_answers = [(tuple(asked), config) for asked, config in dict.fromkeys(here.baked)]
-    here.baked = ()
+def _carry_answers(graph: Any, /, *args: Any, **kwargs: Any) -> Step:
+    yield
+    graph._autopatch_answers = [(tuple(asked), config) for asked, config in dict.fromkeys(here.answers)]
+    here.answers = ()
     uncovered.warn_of_settings()
 
 
-def _candidates_that_stand(wrapped: Any, cache: Any, args: Args, kwargs: Kwargs) -> Iterator[Any]:
-    for candidate in wrapped(*args, **kwargs):
-        if all(_stands(ChoiceKey(*asked), config) for asked, config in _answers_in(candidate[0])):
-            yield candidate
+def _candidates_that_stand(*args: Any, **kwargs: Any) -> Step:
+    def stands(candidate: Any) -> bool:
+        return all(_stands(ChoiceKey(*asked), config) for asked, config in _answers_in(candidate[0]))
+
+    return filter(stands, (yield))
 
 
 def _answers_in(entry: Any) -> list[tuple[Any, Items]]:

@@ -6,9 +6,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from autopatch.core import events
+from autopatch.core import events, recording
 from autopatch.core.scopes import Scope, scope_value
 from autopatch.patches.inductor.kernel_names import IS_CANDIDATE, digest, id_of, label, name_of
 from autopatch.patches.triton import describe
@@ -20,7 +21,7 @@ WINNER_SHAPES_GRAPH = "the graph is being built from the winners of the kernels 
 
 
 class _Thread(threading.local):
-    baked: tuple[tuple[ChoiceKey, Items], ...] = ()  # answers that have gone into the graph that is being compiled
+    answers: tuple[tuple[ChoiceKey, Items], ...] = ()  # answers that have gone into the graph that is being compiled
 
 
 here = _Thread()
@@ -35,9 +36,9 @@ def about_kernel(tuner: Any, *more: Any) -> ChoiceKey:
 
 
 def decided(
-    asked: ChoiceKey, fits: Fits, tune: Callable[[], Items], first: Callable[[], Items], *, bakes: bool = True
+    asked: ChoiceKey, fits: Fits, tune: Callable[[], Items], first: Callable[[], Items], *, shapes_graph: bool = True
 ) -> Items:
-    """`tune` returns nothing if it has no winner. An answer that `bakes` becomes part of a cached graph."""
+    """`tune` returns nothing if it has no winner. An answer that `shapes_graph` becomes part of a cached graph."""
     if scope_value(IS_CANDIDATE):
         return tune()
     if answer := decide.ask(asked, fits):
@@ -46,17 +47,21 @@ def decided(
     else:
         started = time.perf_counter()
         if config := tune():
-            seconds = time.perf_counter() - started
-            events.count(events.kernels, label(asked.name), tuned=1, tuning_seconds=seconds)
-            events.add("tuning", label(asked.name), seconds, "first call", "tuned")
+            _note_tuning(label(asked.name), time.perf_counter() - started)
             config = decide.tell(asked, config, fits)
-    if config and (bakes or scope_value(WINNER_SHAPES_GRAPH) or _compiles_kernels_into_graph()):
-        here.baked += ((asked, config),)
+    if config and (shapes_graph or scope_value(WINNER_SHAPES_GRAPH) or _compiles_kernels_into_graph()):
+        here.answers += ((asked, config),)
     return config
 
 
+@recording.guard
+def _note_tuning(name: str, seconds: float) -> None:
+    events.count(events.kernels, name, tuned=1, tuning_seconds=seconds)
+    events.add("tuning", name, seconds, "first call", "tuned")
+
+
 def run_timing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return Scope({IS_CANDIDATE: True}).run(function, *args, **kwargs)
+    return Scope({IS_CANDIDATE: True}).run(partial(function, *args, **kwargs))
 
 
 def _compiles_kernels_into_graph() -> bool:

@@ -14,8 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
 from autopatch.core.scopes import Scope, scope_value
+from autopatch.core.shapes import expect_function
+from autopatch.core.steps import Step, answer
 from autopatch.patches.inductor.kernel_names import IS_CANDIDATE, id_of
 from autopatch.pins import decide
 from autopatch.pins.launch import ChoiceKey, Items
@@ -45,26 +47,27 @@ def _only(place: int, count: int) -> Times:
 
 
 def apply_to_templates(codecache: Any, edits: Edits) -> None:
-    edits.wrap(codecache, "PersistentCache.lookup", _time_templates, "choices", "op", "inputs", "benchmark")
+    @edits.replacing(codecache, "PersistentCache.lookup")
+    def lookup(cache: Any, /, choices: Any, op: Any, inputs: Any, benchmark: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = partial(lookup.__wrapped__, cache, choices, op, inputs, benchmark, *args, **kwargs)
+        if not choices or scope_value(IS_CANDIDATE) or not edits.is_on:
+            return stock()
+        hints = [hint for hint in (*args, *kwargs.values()) if hint is not None]
+        return _time_templates(stock, choices, op, inputs, benchmark, hints)
 
 
-def _time_templates(wrapped: Any, cache: Any, args: Args, kwargs: Kwargs) -> Any:
-    named = dict(zip(("choices", "op", "inputs", "benchmark"), args, strict=False)) | kwargs
-    choices, op, inputs, benchmark = (named.pop(name) for name in ("choices", "op", "inputs", "benchmark"))
-    if not choices or scope_value(IS_CANDIDATE):
-        return wrapped(*args, **kwargs)
+def _time_templates(stock: Callable[[], Any], choices: Any, op: Any, inputs: Any, benchmark: Any, hints: Any) -> Any:
     offered = _with_failed(choices)
     precision = sys.modules["torch"].backends.cuda.matmul
-    hints = [hint for hint in (*args[4:], *named.values()) if hint is not None]
     inputs_of_choice = op, inputs, hints, getattr(precision, "fp32_precision", None), list(map(_identity, offered))
     asked = choice_key(op, choices[0].layout.device.type, *inputs_of_choice)
     if benchmark is None:  # inductor asks whether it needs to compile all the choices
         known = decide.is_answered(asked, partial(_fits, len(offered)))
-        return dict.fromkeys(choices, math.inf) if known else wrapped(*args, **kwargs)
+        return dict.fromkeys(choices, math.inf) if known else stock()
     measured: dict[Any, float] = {}
 
     def measure() -> Times:
-        measured.update(run_timing(wrapped, *args, **kwargs))
+        measured.update(run_timing(stock))
         can_run = any(map(math.isfinite, measured.values()))
         return [measured.get(choice, math.inf) for choice in offered] if can_run else []
 
@@ -97,16 +100,19 @@ def _identity(choice: Any) -> str:
 
 
 def apply_to_fusions(triton_codegen: Any, edits: Edits) -> None:
-    edits.wrap(triton_codegen, "TritonScheduling.benchmark_codegened_module", _time_fusion, "mod")
+    @edits.replacing(triton_codegen, "TritonScheduling.benchmark_codegened_module")
+    def benchmark(scheduling: Any, /, mod: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = partial(benchmark.__wrapped__, scheduling, mod, *args, **kwargs)
+        if not edits.is_on:
+            return stock()
+        if kwargs.get("skip_perf_cache"):  # the caller wants the kernel's winner for a combo kernel, and not its time
+            return Scope({WINNER_SHAPES_GRAPH: True}).run(stock)
+        return _time_fusion(stock, mod)
 
 
-def _time_fusion(wrapped: Any, scheduling: Any, args: Args, kwargs: Kwargs) -> Any:
-    mod = args[0] if args else kwargs["mod"]
-    if kwargs.get("skip_perf_cache"):  # the caller wants the kernel's winner for a combo kernel, and not its time
-        return Scope({WINNER_SHAPES_GRAPH: True}).run(wrapped, *args, **kwargs)
-
+def _time_fusion(stock: Callable[[], Any], mod: Any) -> Any:
     def measure() -> Times:
-        return [run_timing(wrapped, *args, **kwargs)[0]]
+        return [run_timing(stock)[0]]
 
     def first() -> Times:
         """With equal times, inductor fuses what compiles and keeps the split size that it began with."""
@@ -124,9 +130,9 @@ def apply_to_fusion_order(scheduler: Any, edits: Edits) -> None:
     edits.wrap(scheduler, "Scheduler.speedup_by_fusion", _in_graph_order)
 
 
-def _in_graph_order(wrapped: Any, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
+def _in_graph_order(*args: Any, **kwargs: Any) -> Step:
     """Fusions that compete are tried in the order in which their compiles end, unless they name no future."""
-    result = wrapped(*args, **kwargs)
+    result = yield
     if getattr(result, "future", None):
         result.future = None  # its function waits for the compile itself
     return result
@@ -134,32 +140,38 @@ def _in_graph_order(wrapped: Any, scheduler: Any, args: Args, kwargs: Kwargs) ->
 
 def apply_to_padding(pad_mm: Any, edits: Edits) -> None:
     comparison = "is_padded_faster" if hasattr(pad_mm, "is_padded_faster") else "should_pad"
-    edits.wrap(pad_mm, comparison, _decide_padding, "key", "ori_time", "pad_time")
-    edits.wrap(pad_mm, "get_cached_should_pad", _decide_padding, "key")
+    expect_function(pad_mm, comparison, "key", "ori_time", "pad_time")
+    edits.wrap(pad_mm, comparison, _decide_padding)
+    edits.wrap(pad_mm, "get_cached_should_pad", _decide_padding)
 
 
-def _decide_padding(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> bool | None:
+def _decide_padding(key: Any, *args: Any, **kwargs: Any) -> Step:
     """Ask `pins/` whether to pad. Inductor's own answer is None until it has timed both ways."""
 
     def fits(config: Items) -> bool:
         return [(name, type(value)) for name, value in config] == [("pad", bool)]
 
-    own = wrapped(*args, **kwargs)
-    asked = choice_key("pad_mm", "gpu", args[0])
+    own = yield
+    asked = choice_key("pad_mm", "gpu", key)
     config = decided(asked, fits, lambda: () if own is None else (("pad", bool(own)),), lambda: (("pad", False),))
     return config[0][1] if config else None
 
 
 def apply_to_multi_kernels(multi_kernel: Any, edits: Edits) -> None:
     edits.wrap(multi_kernel, "MultiKernelCall.load_cache", _leave_cache_alone)
-    edits.wrap(multi_kernel, "MultiKernelCall.benchmark_sub_kernels", _time_sub_kernels)
+
+    @edits.replacing(multi_kernel, "MultiKernelCall.benchmark_sub_kernels")
+    def benchmark(call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stock = partial(benchmark.__wrapped__, call, *args, **kwargs)
+        return _time_sub_kernels(stock, call) if edits.is_on else stock()
 
 
-def _leave_cache_alone(wrapped: Any, call: Any, args: Args, kwargs: Kwargs) -> None:
+def _leave_cache_alone(call: Any, /, *args: Any, **kwargs: Any) -> Step:
     call.disable_cache = True
+    return answer(None)
 
 
-def _time_sub_kernels(wrapped: Any, call: Any, args: Args, kwargs: Kwargs) -> Any:
+def _time_sub_kernels(stock: Callable[[], Any], call: Any) -> Any:
     count = len(call.kernels)
     asked = about_kernel(call.kernels[0], [id_of(kernel) for kernel in call.kernels])._replace(name="multi_kernel")
-    return list(_times(asked, count, partial(wrapped, *args, **kwargs), partial(_only, 0, count), bakes=False))
+    return list(_times(asked, count, stock, partial(_only, 0, count), shapes_graph=False))

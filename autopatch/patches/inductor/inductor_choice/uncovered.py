@@ -7,10 +7,11 @@ from typing import Any
 
 from autopatch import pins
 from autopatch.core import log
-from autopatch.core.edits import Args, Edits, Kwargs
+from autopatch.core.edits import Edits
 from autopatch.core.errors import NotNeeded
 from autopatch.core.scopes import scope_value
 from autopatch.core.stack import outside_caller
+from autopatch.core.steps import Step
 from autopatch.patches.inductor.kernel_names import IS_CANDIDATE
 
 # Settings with which torch chooses by timing where we do not reach: (module, path, value).
@@ -30,9 +31,9 @@ def apply(benchmarking: Any, edits: Edits) -> None:
     edits.wrap(benchmarking, "may_ban_benchmarking", _warn_of_timing)
 
 
-def _warn_of_timing(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
-    wrapped(*args, **kwargs)
-    caller = outside_caller(wrapped.__module__, "contextlib", "torch._inductor.utils")
+def _warn_of_timing(*args: Any, **kwargs: Any) -> Step:
+    yield
+    caller = outside_caller("torch._inductor.runtime.benchmarking", "contextlib", "torch._inductor.utils")
     module = str(caller and caller.f_globals.get("__name__"))
     if module.startswith("torch.") and not module.endswith(_HARMLESS) and not scope_value(IS_CANDIDATE):
         _warn(f"a timing in {module}")

@@ -8,37 +8,28 @@ Remove when: never; it is a feature.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
-from autopatch import pins
-from autopatch.core.edits import Args, Edits, Kwargs, expect, load
-from autopatch.patches.triton import autotuner, steps
+from autopatch.core.edits import Edits
+from autopatch.core.shapes import expect, expect_only_parameters
+from autopatch.patches.triton import autotuner, cold_launch
 from autopatch.patches.triton.runs import our_runs
+
+from . import choosing, foreign_runs
 
 
 def apply(triton: Any, edits: Edits) -> None:
     expect(triton.runtime.errors, "OutOfResources", "PTXASError")
     expect(triton.compiler.errors, "CompileTimeAssertionFailure")
-
-    def ask_pins(launch: Any) -> Any:
-        return load("triton.autotune_choice.choosing").ask(launch) if pins.asked_for() else None
-
-    def share_winner(launch: Any, *, from_disk: bool) -> None:
-        if pins.asked_for():
-            load("triton.autotune_choice.choosing").share(launch, edits, from_disk=from_disk)
-
-    def prune(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
-        if not pins.asked_for():
-            return wrapped(*args, **kwargs)
-        return load("triton.autotune_choice.choosing").prune(wrapped, tuner, args, kwargs, edits)
-
+    expect_only_parameters(triton.runtime, "Autotuner.prune_configs", "kwargs")
     edits.share(autotuner.launches, triton)
-    edits.set(steps, "ask_pins", ask_pins)
-    edits.set(steps, "share_winner", share_winner)
-    edits.wrap(triton.runtime, "Autotuner.prune_configs", prune, "kwargs")
+    edits.add(cold_launch.ask_pins, choosing.ask)
+    edits.add(cold_launch.share_winner, partial(choosing.share, edits))
+    edits.wrap(triton.runtime, "Autotuner.prune_configs", partial(choosing.prune, edits))
 
     @edits.replacing(triton.runtime, "Autotuner.__getitem__")
-    def launcher(self: Any, grid: Any) -> Any:
+    def launcher(self: Any, /, grid: Any) -> Any:
         if type(self).run in our_runs or not edits.is_on:
             return launcher.__wrapped__(self, grid)
-        return load("triton.autotune_choice.foreign_runs").watched(self, launcher.__wrapped__(self, grid), edits)
+        return foreign_runs.watched(self, launcher.__wrapped__(self, grid), edits)

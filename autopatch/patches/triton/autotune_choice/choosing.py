@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 from autopatch import pins
 from autopatch.core import events, versions
-from autopatch.core.edits import Args, Edits, Kwargs
-from autopatch.patches.triton import describe, stock_parts
+from autopatch.core.edits import Edits
+from autopatch.core.steps import Step
+from autopatch.patches.triton import describe, tuning_report
 from autopatch.patches.triton.cold_launch import ColdLaunch
 from autopatch.patches.triton.runs import is_foreign
 from autopatch.patches.triton.state import launch_of, state_of
@@ -21,23 +20,19 @@ from . import foreign_runs
 
 
 class _Question(NamedTuple):
-    pruned: list[Any]
-    valid: list[Any]  # the same configs, in the grid's order
+    valid: list[Any]  # the configs that pruning has left, in the grid's order
     described: Launch
 
 
-def ask(launch: ColdLaunch) -> Callable[[], Any] | None:
-    tuner = launch.tuner
-    tuner.nargs = dict(zip(tuner.arg_names, launch.args, strict=False))
-    pruned = list(tuner.prune_configs(launch.kwargs))
-    valid = describe.in_grid_order(tuner, pruned)
-    question = _Question(pruned, valid, describe.launch(tuner, launch.arguments(), valid))
+def ask(launch: ColdLaunch) -> Step | None:
+    valid = describe.in_grid_order(launch.tuner, launch.prune())
+    question = _Question(valid, describe.launch(launch.tuner, launch.arguments(), valid))
     launch.scope.values[_Question] = question
     choice = decide.choose(question.described)
-    return None if choice is None else partial(_launch_with, launch, question, choice)
+    return None if choice is None else _launch_with(launch, question, choice)
 
 
-def _launch_with(launch: ColdLaunch, question: _Question, choice: decide.Choice) -> Any:
+def _launch_with(launch: ColdLaunch, question: _Question, choice: decide.Choice) -> Step:
     triton = sys.modules["triton"]
     errors = triton.runtime.errors
     cannot_run = errors.OutOfResources, errors.PTXASError, triton.compiler.errors.CompileTimeAssertionFailure
@@ -49,7 +44,7 @@ def _launch_with(launch: ColdLaunch, question: _Question, choice: decide.Choice)
         if choice.how != "first":  # other threads must not use a first config until it is known to run
             launch.release_key()
         try:
-            result = launch.run()
+            result = yield
         except BaseException as error:
             if choice.how == "first":
                 launch.tuner.cache.pop(launch.key, None)
@@ -57,11 +52,11 @@ def _launch_with(launch: ColdLaunch, question: _Question, choice: decide.Choice)
                 raise
         else:
             events.count(events.kernels, launch.name, **{choice.how: 1})
-            launch.note_winner(config)
+            tuning_report.note_winner(launch, config)
             return result
 
 
-def share(launch: ColdLaunch, edits: Edits, *, from_disk: bool) -> None:
+def share(edits: Edits, launch: ColdLaunch, from_disk: bool) -> None:
     tuner = launch.tuner
     question = launch.scope.values.get(_Question)
     if state_of(tuner).has_own_key:
@@ -74,18 +69,15 @@ def share(launch: ColdLaunch, edits: Edits, *, from_disk: bool) -> None:
             _reset_arguments(launch, question, tuner.cache[launch.key])  # a process that replays it does too
 
 
-def prune(stock: Callable[..., Any], tuner: Any, args: Args, kwargs: Kwargs, edits: Edits) -> Any:
-    """Stand in for `Autotuner.prune_configs`, which is the first thing that any `run` calls when it misses."""
+def prune(edits: Edits, tuner: Any, /, kwargs: dict[str, Any]) -> Step:
+    """A step of `Autotuner.prune_configs`, which is the first thing that any `run` calls when it misses."""
     launch = launch_of(tuner)
     values = {} if launch is None else launch.scope.values
     if decide.Choice in values and launch.key in tuner.cache:  # that `run` must have a key of its own
         state_of(tuner).has_own_key = True
         del tuner.cache[launch.key]
-    is_pruned = _Question in values and stock_parts.has_stock(tuner, "prune_configs")
-    configs = values[_Question].pruned if is_pruned else stock(*args, **kwargs)
-    if is_foreign(tuner):
-        return foreign_runs.narrow(tuner, args[0] if args else kwargs["kwargs"], list(configs), edits)
-    return configs
+    configs = yield
+    return foreign_runs.narrow(tuner, kwargs, list(configs), edits) if is_foreign(tuner) else configs
 
 
 def _reset_arguments(launch: ColdLaunch, question: _Question, config: Any) -> None:

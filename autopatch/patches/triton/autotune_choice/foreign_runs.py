@@ -11,12 +11,11 @@ from autopatch.core.edits import Edits
 from autopatch.patches.triton import describe
 from autopatch.patches.triton.runs import whose_run
 from autopatch.patches.triton.state import state_of
+from autopatch.pins import decide, in_force
 
 
 def narrow(tuner: Any, kwargs: dict[str, Any], configs: Any, edits: Edits) -> Any:
     """Return the pinned config alone if there is one, and the pruned grid otherwise."""
-    from autopatch.pins import decide
-
     state_of(tuner).reached_pruning = True
     valid = describe.in_grid_order(tuner, configs)
     place = decide.pinned(describe.launch(tuner, {**(getattr(tuner, "nargs", None) or {}), **kwargs}, valid))
@@ -30,11 +29,8 @@ def narrow(tuner: Any, kwargs: dict[str, Any], configs: Any, edits: Edits) -> An
 def watched(tuner: Any, launch: Callable[..., Any], edits: Edits) -> Callable[..., Any]:
     """Watch one launch, to learn whether the library's `run` calls ours, as fla's does, or at least prunes."""
     state = state_of(tuner)
-    if state.checked_run is type(tuner).run or not pins.asked_for():
-        state.checked_run = type(tuner).run
+    if state.checked_run is type(tuner).run:
         return launch
-
-    from autopatch.pins import in_force
 
     def launch_and_check(*args: Any, **kwargs: Any) -> Any:
         state.reached_run = False

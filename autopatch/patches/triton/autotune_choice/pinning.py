@@ -5,6 +5,7 @@ from __future__ import annotations
 from fnmatch import fnmatchcase
 from typing import Any
 
+from autopatch import pins
 from autopatch.core.errors import AutopatchError
 from autopatch.patches.triton import describe
 from autopatch.patches.triton.state import by_tuner_id, state_of
@@ -26,6 +27,7 @@ def pin(kernel: Any, config: dict[str, Any], where: str) -> None:
         new = Pin(describe.name(tuner), values, where=where)
         in_force.require_in_grid(new, new.kernel, describe.values(tuner.configs))
         in_force.by_function[tuner.base_fn] = new
+    pins.exist = True
     for tuner in affected:
         tuner.cache.clear()  # warm launches never look at pins
         state_of(tuner).checked_run = None

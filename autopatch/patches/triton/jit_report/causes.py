@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from autopatch.core import recording
 from autopatch.patches.triton.describe import for_report, plain
 
 _MOST_REMEMBERED = 64
@@ -31,6 +32,7 @@ class Change(NamedTuple):
     words: str
 
 
+@recording.guard
 def remember(jit: Any, signature: Any, device: Any, constexprs: Any, options: Any, attrs: Any) -> Specialization:
     new = {
         name: _describe(parameter, signature[name], constexprs.get((place,)), attrs.get((place,)))

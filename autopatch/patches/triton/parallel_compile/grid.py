@@ -11,8 +11,8 @@ from functools import cache, partial
 from typing import Any
 
 from autopatch.core import events, options, versions
-from autopatch.core.edits import Args, Kwargs
 from autopatch.core.locks import SHORT_WAIT, Activity, run_locked, single_flight
+from autopatch.core.steps import Args, Kwargs
 from autopatch.patches.triton import describe, stock_parts, timing
 from autopatch.patches.triton.progress import Progress
 

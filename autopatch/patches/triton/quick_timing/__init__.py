@@ -10,41 +10,47 @@ Remove when: Triton's autotuner spends its time on the leaders.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from autopatch.core.edits import Args, Edits, Kwargs, expect_function, load
-from autopatch.core.scopes import Scope, own_scopes, scope_value
-from autopatch.patches.triton import autotuner, steps
+from autopatch.core.edits import Edits
+from autopatch.core.scopes import own_scopes, scope_value
+from autopatch.core.shapes import expect_function, expect_only_parameters
+from autopatch.core.steps import Step
+from autopatch.patches.triton import autotuner, cold_launch, stock_parts
+from autopatch.patches.triton.cold_launch import ColdLaunch
 
-_TIMING = "the QuickTiming of the grid that this thread is timing"
+from .benchmarker import QuickTiming
 
 
 def apply(triton: Any, edits: Edits) -> None:
     expect_function(triton.testing, "_summarize_statistics", "times", "quantiles", "return_mode")
+    expect_function(triton.runtime, "Autotuner._bench", "args", "config")
+    expect_only_parameters(triton.runtime, "Autotuner.prune_configs", "kwargs")
+    expect_only_parameters(triton.runtime, "Autotuner.check_disk_cache", "tuning_key", "configs", "bench_fn")
     edits.share(autotuner.launches, triton)
-    edits.set(steps, "time_grid", _time_grid)
-    edits.wrap(triton.runtime, "Autotuner._bench", _time_config, "args", "config")
-
-    @edits.replacing(triton.testing, "do_bench", "fn")
-    def do_bench(*args: Any, **kwargs: Any) -> Any:
-        timing = scope_value(_TIMING, among=own_scopes())
-        step = None if timing is None else timing.take_step()
-        return (step or do_bench.__wrapped__)(*args, **kwargs)
+    edits.add(cold_launch.prepare_timing, _prepare)
+    edits.wrap(triton.runtime, "Autotuner._bench", _time_config)
+    edits.wrap(triton.testing, "do_bench", _time_briefly)
 
 
-def _time_grid(launch: Any, configs: Any, benchmark: Callable[[], None]) -> None:
-    from autopatch.patches.triton import stock_parts
-
-    timing = None
-    if configs and stock_parts.uses_default_benchmarker(launch.tuner):
+def _prepare(launch: ColdLaunch, configs: list[Any]) -> None:
+    if stock_parts.uses_default_benchmarker(launch.tuner):
         launch.device_hold.keep_compiles_away()
-        timing = load("triton.quick_timing.benchmarker").QuickTiming(launch.tuner, len(configs))
-    Scope({_TIMING: timing}).run(benchmark)
+        launch.timing.values[QuickTiming] = QuickTiming(launch.tuner, len(configs))
 
 
-def _time_config(wrapped: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
-    timing = scope_value(_TIMING, among=own_scopes())
-    bench = partial(wrapped, *args, **kwargs)
-    return timing.time_config(bench) if timing is not None and timing.tuner is tuner else bench()
+def _own_timing() -> QuickTiming | None:
+    """Return the timing of the innermost tuning on this thread, if that one is timed briefly."""
+    launch = scope_value(ColdLaunch, among=own_scopes())
+    return None if launch is None else launch.timing.values.get(QuickTiming)
+
+
+def _time_config(tuner: Any, /, *args: Any, **kwargs: Any) -> Step:
+    timing = _own_timing()
+    return (yield) if timing is None or timing.tuner is not tuner else (yield from timing.time_config())
+
+
+def _time_briefly(*args: Any, **kwargs: Any) -> Step:
+    timing = _own_timing()
+    in_its_place = None if timing is None else timing.take_step()
+    return (yield) if in_its_place is None else in_its_place(*args, **kwargs)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from autopatch.core import log
+from autopatch.core.steps import Step
 
 _FIRST_LAUNCHES = 5  # timed, of each config
 # We flush the L2 cache twice before each launch. That keeps the GPU busy until the launch arrives, or else a short
@@ -52,10 +53,10 @@ class QuickTiming:
         self._flushes = _FLUSHES
         self._next_step: Callable[..., Any] | None = None
 
-    def time_config(self, bench: Callable[[], Any]) -> Any:
-        """Stand in for `Autotuner._bench`. After the last config, correct the leaders' results in place."""
+    def time_config(self) -> Step:
+        """A step of `Autotuner._bench`. After the last config, correct the leaders' results in place."""
         self._next_step = self._time_briefly
-        result = bench()
+        result = yield
         self._configs_left -= 1
         if not self._configs_left and self._candidates:
             self._next_step = lambda launch, quantiles: self._time_leaders()
@@ -63,7 +64,7 @@ class QuickTiming:
         return result
 
     def take_step(self) -> Callable[..., Any] | None:
-        """What to run in the place of `triton.testing.do_bench`. None for a call that a hook makes."""
+        """Return what to run in the place of `triton.testing.do_bench`, or None for a call that a hook makes."""
         step = self._next_step
         self._next_step = None
         return step
@@ -132,13 +133,13 @@ class QuickTiming:
         self._l2_cache = None
 
     def _rounds(self, leaders: list[_Candidate]) -> int:
-        """How often to time each leader. It is never more often than stock would."""
+        """Return how often to time each leader. It is never more often than stock would."""
         affordable = _FINAL_PER_CONFIG * self._grid_size / sum(leader.step for leader in leaders)
         wanted = min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
         return max(1, int(min(wanted, _STOCKS_TIMING / leaders[0].step)))
 
     def _time(self, launches: list[Callable[[], None]], rounds: int) -> tuple[list[list[float]], float]:
-        """Each launch's times, and the total with the flushes."""
+        """Return each launch's times, and the total with the flushes."""
         # An event's place in the queue adds up to 1 µs, in a fixed cycle. So no launch may keep its place in a round.
         sample = random.Random(0).sample
         order = [index for _ in range(rounds) for index in sample(range(len(launches)), len(launches))]

@@ -1,0 +1,43 @@
+"""Makes a worker's open blocks reach its backward passes.
+
+Those may run on autograd's threads, which see only what the worker has put in torch's thread-locals.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from autopatch.core import unsafe
+from autopatch.core.edits import Edits
+from autopatch.core.scopes import here, scope_value
+from autopatch.core.shapes import expect
+
+STANCE = "stance"
+ERROR_ON_GRAPH_BREAK = "error_on_graph_break"
+_STASHED = "autopatch_blocks"
+
+under_way: set[int] = set()  # by id of its arguments: each backward pass that has begun inside a block
+
+
+def in_force(key: str, otherwise: Any) -> Any:
+    scopes = here.scopes
+    if under_way and (native := sys.modules["torch"]._C)._is_key_in_tls(_STASHED):
+        scopes += native._get_obj_in_tls(_STASHED)
+    return scope_value(key, otherwise, scopes)
+
+
+def backward_passes(autograd: Any, edits: Edits) -> None:
+    expect(sys.modules["torch"]._C, "_is_key_in_tls", "_get_obj_in_tls", "_stash_obj_in_tls")
+
+    @edits.replacing(autograd, "_engine_run_backward")
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if scope_value(STANCE) is None and scope_value(ERROR_ON_GRAPH_BREAK) is None:
+            return run_backward.__wrapped__(*args, **kwargs)
+        try:
+            under_way.add(id(kwargs))
+            unsafe.stash(_STASHED, here.scopes)
+            return run_backward.__wrapped__(*args, **kwargs)
+        finally:
+            unsafe.unstash(_STASHED)
+            under_way.discard(id(kwargs))
