@@ -1,7 +1,9 @@
 """The autotuner with no GPU: its own overhead, pin lookups, and store calls of simulated ranks."""
 
+import inspect
 import timeit
 from contextlib import nullcontext
+from functools import partial
 from statistics import median
 from types import SimpleNamespace
 
@@ -20,11 +22,28 @@ def tuner(timings=lambda: 1.0):
 
 def overhead(contender):
     import torch
+    from triton.runtime import Autotuner
 
     if contender == "global lock":
         add_global_lock()
-    kernel, x = tuner(), torch.ones(1)
-    serve({"warm launch of a kernel that does nothing": lambda: nullcontext(lambda: kernel.run(x, x, x, x, 1, 2, 3))})
+
+    class CallsSuper(Autotuner):
+        def run(self, *args, **kwargs):
+            return super().run(*args, **kwargs)
+
+    class HasOwnRun(Autotuner):
+        run = inspect.unwrap(Autotuner.run)  # as a library that has copied Triton's
+
+    def like_plain(kind):
+        return kind(plain.fn, plain.arg_names, plain.configs, plain.keys, None, None, do_bench=plain.do_bench)
+
+    plain, hooked, x = tuner(), tuner(), torch.ones(1)
+    for config in hooked.configs:
+        config.pre_hook = len
+    kernels = {"does nothing": plain, "has a pre_hook": hooked}
+    kernels |= {"calls super().run": like_plain(CallsSuper), "has its own run": like_plain(HasOwnRun)}
+    launches = {name: partial(kernel.run, x, x, x, x, 1, 2, 3) for name, kernel in kernels.items()}
+    serve({f"warm launch of a kernel that {name}": partial(nullcontext, launch) for name, launch in launches.items()})
 
 
 def lookup_timer(count):
@@ -75,8 +94,13 @@ def store_calls(contender, ranks, keys=4):
     return together / ranks / keys, len(calls) / ranks / keys
 
 
+def warm_launches():
+    results = side_by_side(overhead, [OURS, "global lock"], processes=2)
+    show_all(results, dict.fromkeys(results, 1.05))
+
+
 def main():
-    show_all(side_by_side(overhead, [OURS, "global lock"]), {})
+    warm_launches()
     many, few = lookup_timer(10_000), lookup_timer(10)
     show("pin lookup, 10,000 pins to 10", median(many() / few() for _ in range(50)), 1.1)
     for ranks in (8, 64, 1024):

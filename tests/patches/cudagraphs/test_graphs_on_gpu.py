@@ -15,9 +15,11 @@ import sample_kernels
 import torch
 import triton
 from sample_ops import REQUEST, scaled
-from support import LONGEST_PROCESS, Pause, Task, call, on_thread, result_once_gone, together
+from support import LONGEST_PROCESS, Pause, Task, call, on_thread, restart, result_once_gone, states, together
 from torch._inductor import cudagraph_trees
 from torch_support import TORCH
+
+from autopatch.core import versions
 
 pytestmark = pytest.mark.gpu(TORCHINDUCTOR_COMPILE_THREADS=1)
 
@@ -71,7 +73,7 @@ def test_a_cold_pools_first_worker_loses_no_answer(options):
     assert [answer[0].item() for answer in answers] == [1, 2, 3, 4, 5, 6]
 
 
-def test_the_first_callers_output_outlasts_other_threads_calls_and_a_reset():
+def test_the_first_callers_output_survives_other_threads_calls_and_a_reset():
     function, before = graphed(lambda x: x + 1), torch.cuda.memory_reserved()
     for _ in range(4):
         mine = function(full(1, 2**24))
@@ -336,3 +338,37 @@ def test_a_custom_op_reads_each_new_threads_own_state():
         gc.collect(), torch.cuda.empty_cache()
         sizes.append(len([value for value in gc.get_objects() if type(value) is cudagraph_trees.CUDAGraphNode]))
     assert max(sizes) <= 1
+
+
+@pytest.mark.on_stock("overwritten by a subsequent")
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_loop_that_keeps_its_outputs_gets_right_ones_and_soon_stops_synchronizing(stages):
+    def loop(values):
+        kept = []
+        for value in values:
+            torch.compiler.cudagraph_mark_step_begin()
+            outputs = first(full(value, 8, 8))
+            kept.append((*outputs, second(outputs[0]) if stages == 2 else outputs[0] * 3))
+        return kept
+
+    def work():
+        early = loop(range(10))
+        synchronize, torch.accelerator.synchronize = torch.accelerator.synchronize, None  # a call would raise
+        late = loop(range(10, 110))
+        torch.accelerator.synchronize = synchronize
+        return early + late
+
+    first, second = graphed(lambda x: (x + 1, (x * 2).t(), (x - 1).half())), graphed(lambda x: x * 3)
+    for value, outputs in enumerate(on_thread(torch.no_grad()(work))):
+        assert [output[0, 0].item() for output in outputs] == [value + 1, 2 * value, value - 1, 3 * value + 3]
+        assert outputs[1].stride() == (1, 8)
+
+
+@pytest.mark.on_stock("overwritten by a subsequent|_is_key_in_tls")
+def test_on_an_untested_release_a_workers_outputs_are_copies():
+    versions.TESTED["torch"] = versions.Span("torch", "2.8", "2.8")  # as if this release were newer than our tests
+    restart()
+    function = graphed(lambda x: x + 1)
+    outputs = on_thread(torch.no_grad()(lambda: [function(full(value)) for value in range(6)]))
+    assert states()["cudagraph-sharing"] == "declined"
+    assert [output[0].item() for output in outputs] == [1, 2, 3, 4, 5, 6]

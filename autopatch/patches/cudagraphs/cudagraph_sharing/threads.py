@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autopatch.core import unsafe
+from autopatch.core import unsafe, versions
 from autopatch.core.steps import Step
 
 # What torch keeps in its thread-locals. Each is a dict by device.
@@ -103,8 +103,8 @@ def find_recording(make: Any, model: Any, first_inputs: Any, static_inputs: Any,
                 _reach_backward_passes(own)
         return own.recordings[device][graph]
 
-    # `backend="cudagraphs"` asks once for all threads, and autograd's threads run the backward passes of many.
-    if not graph.is_inductors or current() is not here.graphs:
+    # Older releases and `backend="cudagraphs"` ask once for all threads. Autograd's threads serve many threads.
+    if versions.CUDA_GRAPHS_ON_ONE_THREAD.holds() or not graph.is_inductors or current() is not here.graphs:
         return lambda inputs: find(inputs)(inputs)
     return find(first_inputs)
 
