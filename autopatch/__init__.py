@@ -2,10 +2,12 @@
 
 Installing the package is enough. These functions are for programs that want to ask or to steer;
 each imports what it needs, so that `import autopatch` costs nothing and changes nothing.
+PYTEST_DONT_REWRITE: pytest would warn if torch had imported us before it loads our plugin.
 """
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -19,7 +21,18 @@ if TYPE_CHECKING:
     from autopatch.patches.config.explain import Explanation
     from autopatch.reports.process import Report
 
-__all__ = ["AutopatchError", "explain", "install", "mark_ready", "pin", "report", "status", "uninstall", "watch"]
+__all__ = [
+    "AutopatchError",
+    "budget",
+    "explain",
+    "install",
+    "mark_ready",
+    "pin",
+    "report",
+    "status",
+    "uninstall",
+    "watch",
+]
 
 
 def install() -> None:
@@ -80,18 +93,51 @@ def mark_ready() -> None:
     from autopatch.lifecycle import switch
 
     if switch.is_enabled():
+        _warn_unless_recording("mark_ready()")
         events.mark_ready()
         events.on_event()
 
 
 @contextmanager
 def watch() -> Iterator[list[Event]]:
-    """Collect the compiles and tunings that end during the block, on any thread, as the report's dicts."""
+    """Collect the compiles, tunings and uncompiled calls of the block, on any thread, as the report's dicts."""
     from autopatch.core import events
+    from autopatch.lifecycle import switch
 
-    watched: list[Event] = []
-    try:
-        events.watchers[id(watched)] = watched
+    if switch.is_enabled():
+        _warn_unless_recording("watch()")
+    with events.watching() as watched:
         yield watched
-    finally:
-        events.watchers.pop(id(watched), None)
+
+
+@contextmanager
+def budget(*, compiles: int | None = None, graph_breaks: int | None = None) -> Iterator[None]:
+    """Raise AssertionError if the block, on any thread, goes over a limit or makes a call that runs uncompiled.
+
+    Compiles include tunings and Triton's kernels. Graph breaks are counted by their place. None means no limit.
+    """
+    __tracebackhide__ = True
+    from autopatch.core import events
+    from autopatch.lifecycle import switch
+    from autopatch.reports import budgets
+
+    def require_recording() -> None:
+        if reason := switch.why_not_recording(kernels_too=True) or budgets.why_nothing_compiles():
+            raise AutopatchError(f"a budget cannot be checked, because {reason}")
+
+    budgets.check_limits(compiles=compiles, graph_breaks=graph_breaks)
+    require_recording()
+    began = time.time()
+    with events.watching() as watched:
+        yield
+    require_recording()
+    if message := budgets.excess(watched, began, compiles, graph_breaks):
+        raise AssertionError(f"over the compile budget\n{message}")
+
+
+def _warn_unless_recording(function: str) -> None:
+    from autopatch.core import log
+    from autopatch.lifecycle import switch
+
+    if reason := switch.why_not_recording(kernels_too=False):
+        log.suspect(f"{function} sees no compiles, because {reason}")

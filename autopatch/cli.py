@@ -6,11 +6,16 @@ import argparse
 import json
 import os
 import sys
+import time
+from contextlib import suppress
 
 from autopatch.core.about import __version__
 from autopatch.core.errors import AutopatchError
+from autopatch.core.log import printable
+from autopatch.reports import gates
 
-GATE_FAILED = 3  # 1 is for a file that cannot be read, and 2 for a wrong command line
+_CLOCK_SKEW = 300  # seconds, between the hosts of a job
+GATE_FAILED = 3  # 1 is for a job that cannot be read or judged, and 2 for a wrong command line
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -29,20 +34,19 @@ def main(argv: list[str] | None = None) -> int:
         type=_gates,
         default=[],
         action="extend",
-        metavar="stall,limit,failure",
+        metavar=",".join(gates.NOUNS),
         help=f"exit with {GATE_FAILED} if the job had one of these",
     )
+    report.add_argument("--ready-at", type=_time, metavar="UNIX_TIME", help="when the warm-up was over")
     report.add_argument("--json", action="store_true", help="print the answer as JSON")
     report.add_argument("--trace", metavar="FILE", help="also write the job's events in Chrome's trace format")
     words = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(["doctor", *words] if words in ([], ["--json"]) else words)
     try:
         if args.command == "report":
-            return _report(args.files, args.trace, args.fail_on, as_json=args.json)
+            return _report(args.files, args.trace, args.fail_on, args.ready_at, as_json=args.json)
         return _doctor(as_json=args.json) if args.command == "doctor" else _check_pins(args.files)
     except AutopatchError as error:
-        from .core.log import printable
-
         print("autopatch:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -50,12 +54,19 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _gates(text: str) -> list[str]:
-    from autopatch.reports.gates import NAMES
-
     names = text.lower().replace(",", " ").split()
-    if not names or not set(names) <= set(NAMES):
-        raise argparse.ArgumentTypeError(f"expected any of {', '.join(NAMES)}, separated by commas, but found {text!r}")
+    if not names or not set(names) <= set(gates.NOUNS):
+        known = ", ".join(gates.NOUNS)
+        raise argparse.ArgumentTypeError(f"expected any of {known}, separated by commas, but found {text!r}")
     return names
+
+
+def _time(text: str) -> float:
+    """A time that lies ahead, such as one in milliseconds, would let every stall pass."""
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text)) <= time.time() + _CLOCK_SKEW:
+            return seconds
+    raise argparse.ArgumentTypeError(f"expected a past time in seconds since 1970, as from `date +%s.%N`, not {text!r}")
 
 
 def _print(text: str) -> None:
@@ -81,17 +92,22 @@ def _doctor(*, as_json: bool) -> int:
     return 0 if findings_with_probes["ok"] else 1
 
 
-def _report(paths: list[str], trace_file: str | None, fail_on: list[str], *, as_json: bool) -> int:
-    from autopatch.reports import gates, job, job_table, trace
+def _report(
+    paths: list[str], trace_file: str | None, fail_on: list[str], ready_at: float | None, *, as_json: bool
+) -> int:
+    from autopatch.reports import job, job_table, trace
 
-    summary = job.summarise(paths, is_for_gate=bool(fail_on))
+    evidence = gates.Evidence(list(dict.fromkeys(fail_on)))
+    summary = job.summarise(paths, ready_at=ready_at, evidence=evidence if fail_on else None)
     if trace_file is not None:
         trace.write(trace_file, job.files_of(paths))
     _print(json.dumps(summary, indent=2) if as_json else job_table.render(summary))
-    failed = list(gates.failed(summary, fail_on))
-    for line in failed:
+    failures = list(evidence.failures(summary))
+    for line in failures:
         print(f"autopatch: {line}", file=sys.stderr)
-    return GATE_FAILED if failed else 0
+    if fail_on and (refusals := list(evidence.refusals(summary))):
+        raise AutopatchError("\n".join(refusals))
+    return GATE_FAILED if failures else 0
 
 
 def _check_pins(paths: list[str]) -> int:

@@ -35,7 +35,6 @@ def recording(contender):
     """The smallest compile that there is."""
     import torch._dynamo
 
-    from autopatch.core import events
     from autopatch.patches.dynamo import limit_report
 
     def compile_again():
@@ -45,7 +44,7 @@ def recording(contender):
     torch._dynamo.config.recompile_limit = 64
     function = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
     function(torch.ones(1))
-    steps = (limit_report, "_describe"), (limit_report, "_note_cause"), (events, "add")
+    steps = (limit_report.Compile, "begin"), (limit_report.Compile, "_end")
     return ratio_for(steps, compile_again)
 
 

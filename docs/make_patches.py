@@ -40,8 +40,9 @@ def use_what_is_wrapped_late():
     import torch
 
     def open_a_block():
-        with torch.compiler.set_stance("fail_on_recompile"):
-            pass
+        for stance in ("fail_on_recompile", "eager_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                pass
 
     ThreadPoolExecutor(1).submit(open_a_block).result()
     for name in ("compile-once", "fx-turns"):
@@ -57,7 +58,7 @@ def observe():
     for mode in ("spmd", "mpmd"):
         autopatch.uninstall()
         os.environ.update(AUTOPATCH_RANKS=mode, AUTOPATCH_RANK="0", AUTOPATCH_ENABLE="keep-random-streams")
-        os.environ.update(AUTOPATCH_RECOMPILE_LIMIT="8")
+        os.environ.update(AUTOPATCH_CONFIG="dynamo.recompile_limit=8")
         autopatch.install()
         use_what_is_wrapped_late()
         applied = {patch.name for patch in autopatch.status() if patch.state == "applied"}

@@ -1,6 +1,7 @@
 """All that runs at interpreter start: wait for `import torch` or `import triton`, then load autopatch.
 
 Every interpreter pays for this file, so it imports only what `site` has already loaded.
+PYTEST_DONT_REWRITE: pytest would warn that it was imported too early for that.
 """
 
 import os
@@ -10,6 +11,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+first_pid = os.getpid()
+is_forked_worker = False  # a supervisor that has not imported torch, such as gunicorn, has forked this process
 armed = os.environ.get("AUTOPATCH", "").strip().lower() not in ("0", "false", "no", "off")
 
 
@@ -54,7 +57,7 @@ class Loader:
 
 def load_autopatch() -> "Any":
     """Import and install autopatch. Return None if the program has a module of its own by that name."""
-    global armed
+    global armed, is_forked_worker
     from importlib import import_module
     from importlib.util import find_spec
 
@@ -69,6 +72,8 @@ def load_autopatch() -> "Any":
             import_module("logging").getLogger("autopatch").warning("autopatch: off, because %s hides it", hidden_by)
         armed = False
         return None
+    if armed:
+        is_forked_worker = os.getpid() != first_pid
     switch = import_module("autopatch.lifecycle.switch")
     switch.install_for_hook()
     armed = False

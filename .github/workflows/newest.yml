@@ -1,4 +1,4 @@
-# Fails when a new torch or Triton breaks a patch, or makes one stand aside as untested.
+# Fails when a new torch or Triton breaks a patch, so that we learn of it before our users do.
 name: newest
 
 on:
@@ -12,6 +12,8 @@ permissions:
 jobs:
   newest:
     runs-on: ubuntu-latest
+    env:
+      AUTOPATCH_UNTESTED: apply
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 Scalar = bool | int | float | str | None
@@ -14,6 +15,17 @@ class LimitHit(TypedDict):
     value: int
     source: str
     last_failed_guard: str
+
+
+class FailedGuard(TypedDict):
+    kind: str
+    source: str
+    guard: str
+
+
+class GraphBreak(TypedDict):
+    where: str
+    reason: str
 
 
 class Event(TypedDict):
@@ -29,6 +41,29 @@ class Event(TypedDict):
     outcome: str
     reason: str
     after_ready: bool
+    where: str
+    call: str
+    with_grad: bool
+    part_of: str
+    guards: Sequence[FailedGuard]
+    breaks: Sequence[GraphBreak]
+
+
+def copy_of(event: Event) -> Event:
+    """Make a copy for the user. We keep tuples, which the garbage collector does not have to visit."""
+    copied = event.copy()
+    copied["guards"] = [guard.copy() for guard in event["guards"]]
+    copied["breaks"] = [found.copy() for found in event["breaks"]]
+    return copied
+
+
+def has_waited(event: Mapping[str, Any]) -> bool:
+    """Whether a call has waited for a compile or a tuning. A rejected call raises at once."""
+    return event["outcome"] not in ("rejected", "uncompiled")
+
+
+def is_stall(event: Mapping[str, Any]) -> bool:
+    return bool(event.get("after_ready")) and has_waited(event)
 
 
 def labelled(label: str, name: str) -> str:

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import bisect
-import inspect
 import re
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
-from types import CodeType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-from . import log, options, redact, stalls
+from . import log, options, redact, stack, stalls
+from .event_types import Event, GraphBreak, LimitHit, copy_of, is_stall
 from .locks import Lock, after_fork
 from .scopes import Scope
-
-if TYPE_CHECKING:
-    from .event_types import Event, LimitHit
 
 MOST_ENTRIES = 1000
 _MOST_SLOWEST = 100
 _MOST_OF_A_FUNCTION = 32  # the most labels, and kinds of guard, that we keep for one function
+_APART = 0.25  # seconds. Work that begins sooner after `latest_start` is not worth a write of the report file
 OTHERS = "(others)"
 RUNNING = "the compile or tuning that is under way"  # a scope value
 
@@ -60,6 +58,7 @@ disabled: dict[str, str] = {}  # the same, for those that the user has left out
 untested: set[str] = set()  # the releases, such as "torch 2.17", on which a patch stands aside
 running: set[Scope] = set()
 watchers: dict[int, list[Event]] = {}  # the list of each `autopatch.watch()`
+latest_start = 0.0  # of a compile or tuning
 ready_at: float | None = None  # a forked child keeps it
 at_ready: dict[tuple[str, str], Counter[str]] = {}  # by table and name: how often each cause had occurred by then
 
@@ -89,9 +88,16 @@ def begin(scope: Scope, kind: str, name: str, cause: str, label: str = "") -> No
     scope.values[RUNNING] = entry | {"thread": thread_name(), "thread_id": threading.get_native_id()}
     running.difference_update([other for other in running.copy() if RUNNING not in other.values])
     running.add(scope)
+    _note_start()
     if log.shows_info():
         stalls.log_start(scope.values[RUNNING])
     on_event()
+
+
+def _note_start() -> None:
+    global latest_start
+    if time.monotonic() - latest_start > _APART:
+        latest_start = time.monotonic()
 
 
 def end(scope: Scope, outcome: str, reason: str = "", **details: Any) -> None:
@@ -111,6 +117,10 @@ def end(scope: Scope, outcome: str, reason: str = "", **details: Any) -> None:
         scope.values.pop(RUNNING, None)
 
 
+def under_way() -> list[dict[str, Any]]:
+    return [entry.copy() for scope in running.copy() if (entry := scope.values.get(RUNNING))]
+
+
 def outcome_of(error: BaseException) -> tuple[str, str]:
     """Return the outcome and reason of work that an error has ended. A timeout often comes as a SystemExit."""
     if not isinstance(error, Exception):
@@ -118,9 +128,9 @@ def outcome_of(error: BaseException) -> tuple[str, str]:
     return "failed", f"{type(error).__name__}: {error}"
 
 
-def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **details: Any) -> None:
-    """Note a compile or tuning that has just ended. The details are `label`, `reason`, `waited` and `graph_breaks`."""
-    event: Event = {
+def new(kind: str, name: str, cause: str, outcome: str, seconds: float = 0.0, **details: Any) -> Event:
+    """Describe work that has just ended on this thread. The details are further fields of the event."""
+    return {
         "kind": kind,
         "name": name,
         "label": details.get("label", ""),
@@ -133,15 +143,27 @@ def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **detail
         "outcome": outcome,
         "reason": gist(details.get("reason", "")),
         "after_ready": ready_at is not None,
+        "where": stack.users_line(),
+        "call": details.get("call", ""),
+        "with_grad": details.get("with_grad", False),
+        "part_of": details.get("part_of", ""),
+        "guards": tuple(details.get("guards", ())),
+        "breaks": tuple(details.get("breaks", ())),
     }
+
+
+def add(kind: str, name: str, seconds: float, cause: str, outcome: str, **details: Any) -> None:
+    """Note a compile or tuning that has just ended."""
+    event = new(kind, name, cause, outcome, seconds, **details)
     _keep(event)
+    show_to_watchers(event)
     if outcome in ("failed", "skipped", "rejected"):
         note_not_compiled(name, event["label"], outcome, event["reason"])
-    if breaks := details.get("graph_breaks"):
-        count(functions, name, graph_breaks=breaks)
+    if event["breaks"]:
+        _note_breaks(name, event["breaks"])
     options.warn_of_late_variables()
     if event["after_ready"] or log.shows_info():
-        stalls.log_end(event)
+        stalls.log_end(copy_of(event))
     on_event()
 
 
@@ -150,24 +172,39 @@ def _keep(event: Event) -> None:
     latest.append(event)
     bisect.insort(slowest, event, key=lambda other: -other["seconds"] - other["waited"])
     del slowest[_MOST_SLOWEST:]
-    if event["outcome"] != "rejected":  # nothing was compiled for it
-        totals["after_ready"] += event["after_ready"]
-        totals["repeats"] += event["cause"] != "first call" and event["outcome"] != "shared"
+    totals["stalls"] += is_stall(event)
+
+
+@contextmanager
+def watching() -> Iterator[list[Event]]:
+    watched: list[Event] = []
+    try:
+        watchers[id(watched)] = watched
+        yield watched
+    finally:
+        watchers.pop(id(watched), None)
+
+
+def show_to_watchers(event: Event) -> None:
     for watched in list(watchers.values()):
-        watched.append(event.copy())
+        watched.append(copy_of(event))
+
+
+@lock.guard
+def take_back_uncompiled(name: str, event: Event | None) -> None:
+    if row := not_compiled.get((name, "uncompiled")):
+        row["count"] -= 1
+        if not row["count"]:
+            del not_compiled[name, "uncompiled"]
+    for watched in list(watchers.values()):
+        if event is not None and copy_of(event) in watched:
+            watched.remove(copy_of(event))
 
 
 def gist(text: str) -> str:
     """Shorten one of torch's messages to its first paragraph, without the hints and stacks that follow."""
     paragraph = re.split(r"\n\s*\n|\n\s*Hint:", text.strip(), maxsplit=1)[0]
     return " ".join(redact.in_message(paragraph).split())[:400]
-
-
-def first_guard(reasons: str, code: CodeType) -> str:
-    """Take the failed guard from dynamo's text for a recompile, without the compile's id and the stack."""
-    guard = re.sub(r"^[\w!]+(/\w+)+: ", "", reasons.partition("\nUser stack trace")[0].strip()[:2000])
-    keywords = inspect.getargs(code).varkw
-    return redact.in_guard(guard, keywords or "kwargs")[:500] or "first call"
 
 
 @lock.guard
@@ -191,9 +228,11 @@ def note_variant(function: str, label: str, owner: int, cause: str, of_limit: tu
 
 
 @lock.guard
-def note_break(function: str, place: str, reason: str) -> None:
-    if function in variants and len(variants[function].breaks) < _MOST_OF_A_FUNCTION:
-        variants[function].breaks[place] = gist(reason)
+def _note_breaks(function: str, breaks: Sequence[GraphBreak]) -> None:
+    count(functions, function, graph_breaks=len(breaks))
+    for found in breaks:
+        if function in variants and len(variants[function].breaks) < _MOST_OF_A_FUNCTION:
+            variants[function].breaks[found["where"]] = found["reason"]
 
 
 def kind_of_guard(guard: str) -> str:

@@ -27,6 +27,8 @@ _LAUNCHERS = (
     _Launcher("PMIX_RANK"),  # PMIx has no variable for the size
     _Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
+# Lightning starts ranks without RANK. They inherit the variables of any launcher that has started their parent.
+_LIGHTNING = _Launcher("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def process_group() -> Any:
@@ -44,7 +46,13 @@ def rank() -> int | None:
 
 
 def launcher_rank() -> int | None:
-    return _number(_launcher().rank)
+    launcher = _launcher()
+    if launcher is not _LIGHTNING:
+        return _number(launcher.rank)
+    node = _number("NODE_RANK") or 0
+    nodes = _number("SLURM_JOB_NUM_NODES") or 0
+    on_each_node = stated_on_host() or (world_size() // nodes if nodes > node else 0)
+    return None if node and not on_each_node else node * on_each_node + (_number(launcher.rank) or 0)
 
 
 def stated_on_host() -> int | None:
@@ -128,6 +136,9 @@ def _launcher() -> _Launcher:
     present = [launcher for launcher in _LAUNCHERS if _number(launcher.rank) is not None]
     same = [launcher for launcher in present if _agrees(launcher, present[0])]
     found = max(same, key=lambda launcher: sum(name in os.environ for name in launcher), default=_Launcher())
+    is_lightning = None not in map(_number, ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")) and found.rank != "RANK"
+    if is_lightning and _number("WORLD_SIZE") != _number(found.world_size):
+        return _LIGHTNING
     if found.rank == "SLURM_PROCID" and found.world_size not in os.environ and _number(found.rank):
         # Outside a step, task 0 is the batch script, which runs alone. Any other was started by something else.
         return found._replace(world_size="SLURM_NTASKS")

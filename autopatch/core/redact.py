@@ -13,6 +13,7 @@ _LITERAL = r"""(?<!\w)b?(?:'(?:[^'\\\n]|\\.)*'?|"(?:[^"\\\n]|\\.)*"?)"""
 _LITERAL_OR_COMMENT = re.compile(rf"{_LITERAL}|\s#[^\n]*")
 # The keys of these mappings are names in the user's code.
 _NAMESPACES = ("L", "G", "kwargs", "__dict__", "__kwdefaults__", "_modules", "_parameters", "_buffers")
+_OPTIONS = r"\bparam_groups(?:'\])?\[\d+\]\["  # of an optimizer, such as 'lr'
 
 
 def in_message(text: str) -> str:
@@ -22,7 +23,9 @@ def in_message(text: str) -> str:
 def in_guard(guard: str, *keyword_dicts: str) -> str:
     """Keep the names of variables, attributes and keywords, and the comment that has the user's line of code."""
     namespace = "|".join(map(re.escape, (*_NAMESPACES, *keyword_dicts)))
-    names_before = re.compile(rf"(\btensor |\b({namespace})(\'\])?(\[|\)\)\[\d+\] == )|\b(has|get)attr\(.*, )$")
+    names_before = re.compile(
+        rf"(\btensor |\b({namespace})(\'\])?(\[|\)\)\[\d+\] == )|\b(has|get)attr\(.*, |{_OPTIONS})$"
+    )
     names_after = re.compile(rf", [\w.\[\]']*\b({namespace})('\])?\)")
 
     def replace(match: re.Match[str]) -> str:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from types import FrameType
+
+_LIBRARIES = ("<frozen", os.path.dirname(os.__file__), *(path for path in sys.path if path.endswith("-packages")))
 
 
 def caller() -> FrameType:
@@ -20,3 +23,13 @@ def outside_caller(*passed: str) -> FrameType | None:
     while frame and str(frame.f_globals.get("__name__")).startswith(("autopatch.", *passed)):
         frame = frame.f_back
     return frame
+
+
+def users_line() -> str:
+    """Return the nearest line outside every installed package, or else the nearest outside torch, Triton and us."""
+    nearest = frame = outside_caller("torch.", "triton.", "contextlib")
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    if frame is None or str(frame.f_globals.get("__name__")).startswith("autopatch."):
+        frame = nearest
+    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

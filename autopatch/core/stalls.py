@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import log, ranks
-from .event_types import labelled
+from .event_types import is_stall, labelled
 
 MOST_WARNINGS = 10  # in a minute
 _warned_at: deque[float] = deque(maxlen=MOST_WARNINGS)
@@ -27,7 +27,7 @@ def log_end(event: Mapping[str, Any]) -> None:
     text = f"{_what(event)} took {seconds:.2f} s {_where(event)}: {ending}; cause: {event['cause']}"
     if event["after_ready"] and _may_warn():
         more = "" if _may_warn_again() else ". For up to a minute, further stalls give no warning"
-        what = "rejected call" if event["outcome"] == "rejected" else "stall"
+        what = "stall" if is_stall(event) else "rejected call"
         _log(logging.WARNING, f"{what} after mark_ready(): {text}{more}", event=event)
     elif log.shows_info():
         _log(logging.INFO, text, event=event)

@@ -55,6 +55,10 @@ def installation() -> dict[str, Any]:
 def with_probes(findings: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="autopatch-doctor-") as scratch, ThreadPoolExecutor(2) as pool:
         probes = _side_by_side(*pool.map(_run_probes, (Path(scratch, "off"), Path(scratch, "on"))))
+    left_out = {patch["name"]: patch["reason"] for patch in findings["patches"] if patch["state"] == "disabled"}
+    for probe in probes:
+        if probe["on"] == "fail" and probe["patch"] in left_out and findings["hook"]["active"]:
+            probe.update(on="skip", detail=f"{probe['patch']} is left out ({left_out[probe['patch']]})")
     problems = list(findings["problems"])
     if findings["hook"]["active"]:  # or each of these would only repeat that it is not
         problems += (_advice(probe, findings["patches"]) for probe in probes if probe["on"] == "fail")
@@ -141,7 +145,7 @@ def _run_probes(scratch: Path) -> dict[str, dict[str, str]]:
     ours = ("AUTOPATCH", "TORCHDYNAMO_", "TORCH_COMPILE", *allocator_conf.VARIABLES)
     environ = {name: value for name, value in os.environ.items() if not name.startswith(ours)} | {
         "AUTOPATCH": "1" if scratch.name == "on" else "0",
-        "AUTOPATCH_DISABLE": os.environ.get("AUTOPATCH_DISABLE", ""),
+        **{name: os.environ.get(name, "") for name in ("AUTOPATCH_DISABLE", "AUTOPATCH_ONLY", "AUTOPATCH_UNTESTED")},
         "AUTOPATCH_ACCUMULATED_RECOMPILE_LIMIT": str(ENV_LIMIT),
         "AUTOPATCH_STORE": f"file://{scratch / 'store'}",
         "TRITON_CACHE_DIR": str(scratch / "triton"),
@@ -175,9 +179,7 @@ def _side_by_side(off: dict[str, dict[str, str]], on: dict[str, dict[str, str]])
 
 def _advice(probe: dict[str, str], patches: list[dict[str, str]]) -> str:
     patch = next((patch for patch in patches if patch["name"] == probe["patch"]), {"state": "", "reason": ""})
-    if patch["state"] == "disabled":
-        what_to_do = f"Patch {probe['patch']} is disabled ({patch['reason']}): take it out of AUTOPATCH_DISABLE."
-    elif patch["state"] == "declined":
+    if patch["state"] == "declined":
         what_to_do = f"Patch {probe['patch']} declined ({patch['reason']}): upgrade autopatch, or use a tested version."
     else:
         what_to_do = "Fix any problem above. If there is none, report this with the output of doctor --json."

@@ -88,7 +88,7 @@ def _probes(probes: list[dict[str, str]], paint: Callable[..., str]) -> Iterator
     for probe in probes:
         yield f"  {probe['title']:<52}{paint(probe['off'], 8)}{paint(probe['on'])}"
     if any(probe["on"] == "skip" for probe in probes):
-        yield "  A skipped probe needs a GPU or Triton."
+        yield "  A skipped probe needs a GPU, Triton, or a patch that you have left out."
 
 
 def _wrap(text: str, first: str = "  ", rest: str = "  ") -> list[str]:

@@ -6,12 +6,15 @@ import os
 import re
 import sys
 
-from autopatch.core import log, options, ranks
+from autopatch.core import log, options, ranks, recording, versions
 from autopatch.core.locks import Lock
+from autopatch.reports import gates
 
 from . import import_watcher, registry, selection, variables
 from .catalog import NAMES
 from .registry import PatchStatus
+
+_NOT_INSTALLED = "autopatch is not installed in this interpreter"
 
 _lock = Lock()
 _is_installed = False
@@ -72,7 +75,7 @@ def status() -> list[PatchStatus]:
     chosen = variables.parse()
     will_install = not _is_decided and getattr(sys.modules.get("_autopatch_hook"), "armed", False)
     if not (chosen.enabled and will_install):
-        reason = "autopatch is not installed in this interpreter" if chosen.enabled else "AUTOPATCH=0"
+        reason = _NOT_INSTALLED if chosen.enabled else "AUTOPATCH=0"
         return [PatchStatus(name, "disabled", reason) for name in NAMES]
     left_out = selection.left_out(chosen)
     return [
@@ -81,6 +84,21 @@ def status() -> list[PatchStatus]:
         else PatchStatus(name, "waiting", "neither torch nor Triton is imported yet")
         for name in NAMES
     ]
+
+
+def why_not_recording(*, kernels_too: bool) -> str:
+    """Return why this process does not record its compiles, or an empty string if it does."""
+    patches = status()
+    if not is_enabled():
+        return "AUTOPATCH=0 turns autopatch off"
+    if patches[0].reason == _NOT_INSTALLED:
+        return f"{_NOT_INSTALLED}. Call autopatch.install() first, or see what `autopatch doctor` says"
+    state = {
+        "patches": [patch._asdict() for patch in patches],
+        "libraries": list(filter(versions.loaded, versions.TESTED)),
+        "stopped_recording": recording.stopped_by,
+    }
+    return gates.why_not_recorded(state, kernels_too=kernels_too)
 
 
 def _check_environment(chosen: options.Options) -> None:

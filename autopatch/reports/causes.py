@@ -6,6 +6,7 @@ import heapq
 from collections import Counter, defaultdict
 from typing import Any
 
+from autopatch.core.event_types import has_waited, is_stall
 from autopatch.core.events import kind_of_guard
 
 _MOST_EVENTS = 10
@@ -27,25 +28,30 @@ class Causes:
         self._late_arguments: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._specializations: dict[tuple[str, str, str], dict[str, Any]] = {}
         self._late: dict[str, str] = {}
+        # What gets advice: the stalls, or with no mark, all repeated work. Each is the most in one process.
+        self.avoidable_tunings: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by kernel and argument
+        self.avoidable_compiles: Counter[tuple[str, str, str]] = Counter()  # by kernel, change and argument
+        self.stalled: dict[str, dict[str, Any]] = {}  # the first stall of each function or kernel
 
     def add(self, place: int, report: dict[str, Any]) -> None:
-        # A cause's `stalls` are those of its `count` that were no warm-up. With no mark, that is all of them.
         is_marked = report.get("ready_at") is not None
-        stalls = "after_ready" if is_marked else "count"
         for entry in report["functions"]:
-            self._add_function(entry, stalls)
+            self._add_function(entry)
         for entry in report["kernels"]:
             if changed := entry.get("changed_arguments"):
                 self._arguments[entry["kernel"]] |= Counter(changed)  # the most in one process
-                late = entry.get("changed_after_ready", {}) if is_marked else changed
-                self._late_arguments[entry["kernel"]] |= Counter(late)
+                late = +Counter(entry.get("changed_after_ready", {}))
+                self._late_arguments[entry["kernel"]] |= late
+                self.avoidable_tunings[entry["kernel"]] |= late if is_marked else Counter(changed)
         for entry in report.get("jit_kernels", ()):
             for cause in entry["causes"]:
                 names = {"kernel": entry["kernel"], "change": cause["change"], "argument": cause["argument"]}
                 key = entry["kernel"], cause["change"], cause["argument"]
                 row = self._specializations.setdefault(key, names | {"count": 0, "stalls": 0})
                 row["count"] = max(row["count"], cause["count"])
-                row["stalls"] = max(row["stalls"], cause[stalls])
+                row["stalls"] = max(row["stalls"], cause["after_ready"])
+                avoidable = cause["after_ready" if is_marked else "count"]
+                self.avoidable_compiles[key] = max(self.avoidable_compiles[key], avoidable)
         self._running += [entry | {"process": place} for entry in report.get("running", ())]
         for entry in report.get("not_compiled", ()):
             first = entry | {"count": 0, "processes": []}
@@ -54,13 +60,16 @@ class Causes:
             row["processes"].append(place)
         events = [event | {"process": place} for event in _with_waiters(report.get("events", []))]
         for event in events:
-            event["is_warm_up"] = not event.get("after_ready") if is_marked else event["cause"] == "first call"
+            event["is_warm_up"] = not is_stall(event)
+        unfinished: list[dict[str, Any]] = report.get("running", []) if is_marked else []
+        for event in [event for event in events if is_stall(event)] + unfinished:
+            self.stalled.setdefault(event["name"], event)
         self._slowest += heapq.nlargest(_MOST_EVENTS, events, key=_stalls_first)
         self._unseen.update((entry["name"], entry) for entry in report.get("unseen_settings", ()))
         self._serial.update((entry["kernel"], entry) for entry in report.get("serial_compiles", ()))
         self._late.update(report.get("late_variables", {}))
 
-    def _add_function(self, entry: dict[str, Any], stalls: str) -> None:
+    def _add_function(self, entry: dict[str, Any]) -> None:
         function = entry["function"]
         self.labels[function].update(dict.fromkeys(entry.get("labels", ())))
         self._modules[function] = max(self._modules[function], entry.get("modules", 0))
@@ -68,7 +77,7 @@ class Causes:
             first = {"guard": cause["guard"], "count": 0, "stalls": 0, "across_threads": False}
             row = self._guards[function].setdefault(kind_of_guard(cause["guard"]), first)
             row["count"] += cause["count"]
-            row["stalls"] += cause.get(stalls, 0)
+            row["stalls"] += cause.get("after_ready", 0)
             row["across_threads"] |= cause.get("across_threads", True)  # autopatch 0.1 did not note the threads
 
     def summary(self) -> dict[str, Any]:
@@ -112,7 +121,7 @@ def _with_waiters(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for event in sorted(events, key=lambda event: event["start"]):
         if event["outcome"] == "shared" and event["name"] in latest:
             latest[event["name"]]["waiters"].append(event["thread"])
-        elif event["outcome"] != "rejected":  # that call raised at once
+        elif has_waited(event):
             merged.append(event | {"waiters": []})
             if event["outcome"] == "compiled":
                 latest[event["name"]] = merged[-1]

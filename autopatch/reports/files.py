@@ -6,6 +6,7 @@ import errno
 import json
 import multiprocessing
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -46,9 +47,9 @@ class ReportFile:
         folder = os.path.dirname(wanted)
         stem, ending = os.path.splitext(wanted)
         os.makedirs(folder, exist_ok=True)
-        draft = os.path.join(folder, f".autopatch-{report['host']}-{report['pid']}")
+        temporary = os.path.join(folder, f".autopatch-{report['host']}-{report['pid']}")
         try:
-            with open(draft, "w", encoding="utf-8") as out:
+            with open(temporary, "w", encoding="utf-8") as out:
                 out.write(text)
             path = wanted
             if self._written and self._written.startswith(f"{stem}.{report['pid']}"):
@@ -60,18 +61,18 @@ class ReportFile:
                     stem += f".{report['pid']}"
                     path = stem + ending
                 with suppress(FileNotFoundError):
-                    os.chmod(draft, os.stat(path).st_mode)
+                    os.chmod(temporary, os.stat(path).st_mode)
                 if path != self._written and _has_evidence(path):
                     if is_idle(report):
                         return  # a process that has done nothing displaces nothing
                     _keep_earlier(path)
-                os.replace(draft, path)
+                os.replace(temporary, path)
                 if self._written not in (None, path) and _owner(self._written)[:2] == (report["host"], report["pid"]):
                     os.remove(str(self._written))  # it was named before the rank was known
             self._written = path
         finally:
             with suppress(FileNotFoundError):
-                os.remove(draft)
+                os.remove(temporary)
 
     def _is_anothers(self, path: str, report: Report) -> bool:
         host, pid, parent = _owner(path)
@@ -81,7 +82,8 @@ class ReportFile:
         if os.path.getmtime(path) > self._since:
             return True
         # A supervisor that never imports torch may have started us in the place of a worker that died.
-        is_sibling = multiprocessing.parent_process() is not None and parent == report["parent_pid"]
+        is_forked = getattr(sys.modules.get("_autopatch_hook"), "is_forked_worker", False)
+        is_sibling = (is_forked or multiprocessing.parent_process() is not None) and parent == report["parent_pid"]
         return is_here and (is_sibling or os.path.exists(f"/proc/{pid}"))
 
 
@@ -97,9 +99,17 @@ def _has_evidence(path: str) -> bool:
 
 
 def _keep_earlier(path: str) -> None:
-    for number in range(_KEPT, 0, -1):
+    """One file must go. A supervisor may be restarting its worker, so we keep what a gate would fail if we can."""
+    harmless = (number for number in range(_KEPT, 0, -1) if not _fails_a_gate(f"{path}.{number}"))
+    for number in range(next(harmless, _KEPT), 0, -1):
         with suppress(FileNotFoundError):
             os.replace(f"{path}.{number - 1}" if number > 1 else path, f"{path}.{number}")
+
+
+def _fails_a_gate(path: str) -> bool:
+    with suppress(FileNotFoundError, ValueError, AttributeError), open(path, "rb") as file:
+        return any(map(json.load(file).get, ("stalls", "running", "limit_hits", "not_compiled")))
+    return False
 
 
 def _owner(path: str | None) -> tuple[object, object, object]:

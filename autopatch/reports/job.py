@@ -9,11 +9,15 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from autopatch.core.errors import AutopatchError
+from autopatch.core.event_types import is_stall
 from autopatch.core.options import variable_for
 
-from . import advice, gates
+from . import advice, function_advice
 from .causes import Causes
+from .function_advice import Recompiles
+from .gates import Evidence
 from .reader import read
+from .ready_at import mark
 
 # After a hit torch no longer looks at a function's inputs, so nobody knows how many variants were to come.
 _HEADROOM = 4
@@ -32,6 +36,7 @@ class _Job:
         self.winners: defaultdict[Any, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         self.unmatched: Counter[str] = Counter()
         self.causes = Causes()
+        self.recompiles = Recompiles()
         self.breaks: defaultdict[str, dict[str, str]] = defaultdict(dict)
         self.of_limit: defaultdict[str, tuple[int, int]] = defaultdict(lambda: (0, 0))  # the most in one process
         self.tunes_unwarmed = False
@@ -41,10 +46,10 @@ class _Job:
         place = len(self.processes)
         tuning = round(sum(kernel["tuning_seconds"] for kernel in report["kernels"]), 6)
         who = {field: report.get(field) for field in ("host", "pid", "rank", "compile_seconds", "ready_at")}
-        self.processes.append({"file": path, **who, "tuning_seconds": tuning, "stalls": gates.stalls_in(report)})
+        self.processes.append({"file": path, **who, "tuning_seconds": tuning, "stalls": _stalls_in(report)})
         if report.get("ready_at") is None:
             self.tunes_unwarmed |= any(kernel["tuned"] for kernel in report["kernels"])
-        self.tunes_unwarmed |= any(e["kind"] == "tuning" and e.get("after_ready") for e in report.get("events", ()))
+        self.tunes_unwarmed |= any(e["kind"] == "tuning" and is_stall(e) for e in report.get("events", ()))
         for entry in report["functions"]:
             sums = self.functions[entry["function"]]
             sums["compiles"] += entry["compiles"]
@@ -68,11 +73,17 @@ class _Job:
             self.winners[entry["kernel"], entry["key"]][entry["config"]].append(place)
         self.unmatched.update(set(report["unmatched_pins"]))
         self.causes.add(place, report)
+        self.recompiles.add(report)
         for name, value in (*report.get("variables", {}).items(), *report.get("late_variables", {}).items()):
             self.variables[name].add(value)
 
 
-def files_of(paths: list[str]) -> list[str]:
+def _stalls_in(report: dict[str, Any]) -> int:
+    """Work that never ended counts too. With no mark there are no stalls, whatever an earlier autopatch has counted."""
+    return 0 if report.get("ready_at") is None else int(report.get("stalls", 0)) + len(report.get("running", ()))
+
+
+def files_of(paths: list[str], *, with_earlier: bool = False) -> list[str]:
     """A folder stands for the reports in it. Each file is named once."""
     files = []
     for path in paths:
@@ -80,15 +91,19 @@ def files_of(paths: list[str]) -> list[str]:
         if not found:
             raise AutopatchError(f"the folder {path} has no *.json file. Set AUTOPATCH_REPORT={path}/report.json")
         files += found
+        if with_earlier and os.path.isdir(path):  # a worker that was restarted looks like an earlier run
+            files += sorted(glob.glob(os.path.join(glob.escape(path), "*.json.[1-9]")))
     return list({os.path.realpath(path): path for path in files}.values())
 
 
-def summarise(paths: list[str], *, is_for_gate: bool = False) -> dict[str, Any]:
+def summarise(paths: list[str], *, ready_at: float | None = None, evidence: Evidence | None = None) -> dict[str, Any]:
     job = _Job()
-    for path in files_of(paths):
+    for path in files_of(paths, with_earlier=evidence is not None):
         report = read(path)
-        if is_for_gate:
-            gates.require_compiles(path, report)
+        if ready_at is not None:
+            mark(path, report, ready_at)
+        if evidence is not None:
+            evidence.add(path, report)
         job.add(path, report)
     everyone = range(len(job.processes))
     for by_value in job.settings.values():
@@ -104,6 +119,7 @@ def summarise(paths: list[str], *, is_for_gate: bool = False) -> dict[str, Any]:
         row["breaks"] = [{"where": place, "reason": why} for place, why in job.breaks[row["function"]].items()]
         row["variants"], row["limit"] = job.of_limit[row["function"]]
     causes = job.causes.summary()
+    remedies = job.recompiles.remedies({hit["function"] for hit in hits})
     return {
         "processes": job.processes,
         "stalls": sum(process["stalls"] for process in job.processes),
@@ -121,8 +137,8 @@ def summarise(paths: list[str], *, is_for_gate: bool = False) -> dict[str, Any]:
             if len(by) > 1
         ],
         "unmatched_pins": sorted(pin for pin, count in job.unmatched.items() if count == len(everyone)),
-        "variables": _variables(job, hits, causes["recompiles"]),
-        "advice": advice.for_job(causes),
+        "variables": _variables(job, hits, remedies),
+        "advice": advice.for_job(causes, job.causes, remedies),
         **causes,
     }
 
@@ -146,13 +162,16 @@ def _slowest_first(table: dict[str, Counter[str]], title: str, count: str, secon
     return [{title: name, count: sums[count], seconds: round(sums[seconds], 6)} for name, sums in rows]
 
 
-def _variables(job: _Job, hits: list[dict[str, Any]], recompiles: list[dict[str, Any]]) -> dict[str, str]:
+def _variables(job: _Job, hits: list[dict[str, Any]], remedies: function_advice.Remedies) -> dict[str, str]:
     """Suggest variables for the next run, leaving out those that have that value already."""
-    layers = {row["function"] for row in recompiles if advice.is_shared_by_layers(row)}
     variables = {}
+    if remedies.dynamic_sources:
+        variables["AUTOPATCH_CONFIG"] = _with_dynamic_sources(
+            job.variables["AUTOPATCH_CONFIG"], remedies.dynamic_sources
+        )
     for hit in sorted(hits, key=lambda hit: hit["suggested"]):  # so the highest stays
         earlier = [int(value) for value in job.variables[variable_for(hit["limit"])] if value.isdecimal()]
-        if hit["function"] not in layers and hit["suggested"] > min(earlier, default=0):
+        if hit["function"] not in remedies.no_limit_helps and hit["suggested"] > min(earlier, default=0):
             variables[variable_for(hit["limit"])] = str(hit["suggested"])
     if job.tunes_unwarmed:
         given = job.variables["AUTOPATCH_RECORD"]
@@ -161,3 +180,9 @@ def _variables(job: _Job, hits: list[dict[str, Any]], recompiles: list[dict[str,
         if not job.variables["AUTOPATCH_PINS"]:
             variables["AUTOPATCH_PINS"] = path
     return {name: value for name, value in variables.items() if value not in job.variables[name]}
+
+
+def _with_dynamic_sources(configs: set[str], sources: list[str]) -> str:
+    """Keep the other items of the job's AUTOPATCH_CONFIG."""
+    others = re.sub(r"""compiler\.dynamic_sources\s*=\s*("[^"]*"|'[^']*'|[^,]*),?""", "", min(configs, default=""))
+    return ",".join(filter(None, [others.strip(", \n"), f'compiler.dynamic_sources="{",".join(sources)}"']))

@@ -26,9 +26,9 @@ def _totals(job: dict[str, Any]) -> Iterator[str]:
     yield "Compiling: " + ("not recorded" if job["compile_seconds"] is None else _spent(job, "compile_seconds"))
     yield "Tuning:    " + _spent(job, "tuning_seconds")
     marked = sum(process["ready_at"] is not None for process in job["processes"])
-    meaning = "after mark_ready()" if marked else "mark_ready() was never called, so each recompile and repeated tuning"
+    meaning = "after mark_ready()" if marked else "none are counted without autopatch.mark_ready() or --ready-at"
     if 0 < marked < len(job["processes"]):
-        meaning += ", or recompiles and repeated tunings in the processes that did not call it"
+        meaning += f", in the {marked} of {len(job['processes'])} processes that called mark_ready()"
     yield f"Stalls:    {job['stalls']} ({meaning})"
 
 
@@ -42,10 +42,11 @@ def _running(job: dict[str, Any]) -> Iterator[str]:
 
 def _not_compiled(job: dict[str, Any]) -> Iterator[str]:
     if job["not_compiled"]:
-        yield from ("", "Failed, rejected or skipped compiles:")
+        yield from ("", "Failed, rejected or skipped compiles, and uncompiled calls:")
     for row in job["not_compiled"][: 2 * _MOST_ROWS]:
         times = f" {row['count']} times" if row["count"] > 1 else ""
         whats = {"skipped": "is skipped, and runs eagerly", "rejected": f"had a call rejected{times}"}
+        whats["uncompiled"] = f"ran uncompiled{times}"
         what = whats.get(row["outcome"], f"failed{times}")
         yield f"  {labelled(row['label'], row['function'])} {what}, in {_who(job['processes'], row['processes'])}"
         yield f"    {row['reason']}"
@@ -67,7 +68,9 @@ def _limit_hits(job: dict[str, Any]) -> Iterator[str]:
 
 
 def _stalls(job: dict[str, Any]) -> Iterator[str]:
-    for title, is_warm_up in (("Longest stalls:", False), ("Longest steps of the warm-up:", True)):
+    is_marked = any(process["ready_at"] is not None for process in job["processes"])
+    others = "Longest steps of the warm-up:" if is_marked else "Longest compiles and tunings:"
+    for title, is_warm_up in (("Longest stalls:", False), (others, True)):
         events = [event for event in job["slowest_events"] if event["is_warm_up"] == is_warm_up]
         if events:
             yield from ("", title)
@@ -77,6 +80,8 @@ def _stalls(job: dict[str, Any]) -> Iterator[str]:
             when = _clock(event["start"] - event["waited"])
             yield f"  {event['seconds'] + event['waited']:.1f} s at {when}, on {_thread(job, event)}{waiters}"
             yield _what_and_why(event)
+            if event.get("call") and not is_warm_up:
+                yield f"    called with {event['call']}"
 
 
 def _clock(seconds: float) -> str:
@@ -114,8 +119,9 @@ def _times(job: dict[str, Any]) -> Iterator[str]:
         for row in job["functions"]
     ]
     yield from _table("Functions", ("seconds", "compiles", "limit used", "graph breaks", "function"), functions)
-    breaks = [(one["where"], one["reason"][:100]) for row in job["functions"] for one in row["breaks"]]
-    yield from _table("Graph breaks", ("where", "reason"), breaks)
+    # A break in a called function also breaks the graph of each of its callers.
+    breaks = {one["where"]: one["reason"][:100] for row in job["functions"] for one in row["breaks"]}
+    yield from _table("Graph breaks", ("where", "reason"), list(breaks.items()))
     kernels = [(f"{row['tuning_seconds']:.1f}", row["tuned"], row["kernel"]) for row in job["kernels"] if row["tuned"]]
     yield from _table("Kernels", ("seconds", "tunings", "kernel"), kernels)
 
@@ -149,12 +155,12 @@ def _next_steps(job: dict[str, Any]) -> Iterator[str]:
     if job["variables"]:
         yield from ("", "Next time, set:")
         yield from (f"  {name}={shlex.quote(value)}" for name, value in job["variables"].items())
-    elif not (job["advice"] or job["not_compiled"] or job["limit_hits"]):
+    elif not (job["stalls"] or job["advice"] or job["not_compiled"] or job["limit_hits"]):
         yield from ("", "Nothing to change.")
 
 
 def _short(guard: str) -> str:
-    return " ".join(guard.partition("#")[0].split())[:200]
+    return " ".join(guard.partition("#")[0].split())[:400]
 
 
 def _spent(job: dict[str, Any], field: str) -> str:

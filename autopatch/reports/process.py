@@ -6,12 +6,12 @@ import multiprocessing
 import os
 import socket
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
-from autopatch.core import events, log, options, ranks, versions
+from autopatch.core import events, log, options, ranks, recording, versions
 from autopatch.core.about import __version__
-from autopatch.core.event_types import Event, LimitHit, Scalar, scalar
+from autopatch.core.event_types import Event, LimitHit, Scalar, copy_of, scalar
 from autopatch.patches.config.explain import changed_settings
 from autopatch.patches.config.notes import private_assignments
 from autopatch.pins import in_force
@@ -85,6 +85,8 @@ class Report(TypedDict):
     rank: int | None
     ready_at: float | None
     stalls: int
+    stopped_recording: str
+    libraries: dict[str, str]
     compile_seconds: float
     patches: list[PatchReport]
     settings: list[SettingReport]
@@ -103,13 +105,8 @@ class Report(TypedDict):
     late_variables: dict[str, str]
 
 
-def stalls() -> int:
-    return events.totals["repeats" if events.ready_at is None else "after_ready"]
-
-
 def build(patches: Sequence[tuple[str, str, str]]) -> Report:
     functions, kernels, jit_kernels, winners, kept, not_compiled = _copy_tables()
-    running = [entry.copy() for scope in events.running.copy() if (entry := scope.values.get(events.RUNNING))]
     return Report(
         version=__version__,
         host=socket.gethostname(),
@@ -117,7 +114,9 @@ def build(patches: Sequence[tuple[str, str, str]]) -> Report:
         parent_pid=getattr(multiprocessing.parent_process(), "pid", None) or os.getppid(),
         rank=ranks.rank(),
         ready_at=events.ready_at,
-        stalls=stalls(),
+        stalls=events.totals["stalls"],
+        stopped_recording=recording.stopped_by,
+        libraries={name: version for name in versions.TESTED if (version := versions.loaded(name))},
         compile_seconds=round(float(events.totals["compile_seconds"]), 6),
         patches=[PatchReport(name=name, state=state, reason=reason) for name, state, reason in patches],
         settings=[] if versions.is_too_old("torch") else _settings(),
@@ -127,9 +126,9 @@ def build(patches: Sequence[tuple[str, str, str]]) -> Report:
         jit_kernels=jit_kernels,
         winners=winners,
         serial_compiles=[SerialReport(kernel=kernel, reason=reason) for kernel, reason in events.serial.copy().items()],
-        unmatched_pins=[str(pin) for pin in in_force.unmatched()],
+        unmatched_pins=[str(pin) for pin in in_force.unmatched()[: events.MOST_ENTRIES]],
         events=sorted(kept, key=lambda event: event["start"]),
-        running=sorted(running, key=lambda entry: entry["start"]),
+        running=sorted(events.under_way(), key=lambda entry: entry["start"]),
         not_compiled=not_compiled,
         unseen_settings=[entry.copy() for entry in events.unseen_settings.copy().values()],
         variables=options.as_read.copy(),
@@ -143,7 +142,7 @@ def _copy_tables() -> tuple[list[Any], ...]:
     kernels = [_kernel(name, counts) for name, counts in events.kernels.items()]
     jit_kernels = [_jit_kernel(name, counts) for name, counts in events.jit_kernels.items()]
     winners = [WinnerReport(kernel=kernel, key=key, config=won) for (kernel, key), won in events.winners.items()]
-    kept = {id(event): event.copy() for event in (*events.slowest, *events.latest)}
+    kept = {id(event): copy_of(event) for event in (*events.slowest, *events.latest)}
     not_compiled = [entry.copy() for entry in events.not_compiled.values()]
     return functions, kernels, jit_kernels, winners, list(kept.values()), not_compiled
 
@@ -223,10 +222,7 @@ def summary(report: Report) -> str:
         "patches: " + ", ".join(f"{count} {state}" for state, count in states.items()),
         *("{state}: {name}: {reason}".format(**p) for p in report["patches"] if p["state"] in ("declined", "bypassed")),
         *("setting: {name} = {value!r} ({rule}: {origin})".format(**setting) for setting in report["settings"]),
-        *(
-            "function: {function}: {compiles} compiles, {duplicates_avoided} duplicates avoided".format(**function)
-            for function in report["functions"]
-        ),
+        *(line for function in report["functions"] for line in _function_lines(function)),
         *("{outcome}: {function}: {reason}".format(**entry) for entry in report["not_compiled"]),
         *("limit hit: {function}: {limit} = {value}, {source}".format(**hit) for hit in report["limit_hits"]),
         *(
@@ -235,6 +231,17 @@ def summary(report: Report) -> str:
             for kernel in report["kernels"]
         ),
         *("kernel: {kernel}: {compiles} compiles, {from_disk} from disk".format(**k) for k in report["jit_kernels"]),
+        *(
+            "  {count} x {change} of {argument}, in {kernel}".format(**cause, kernel=kernel["kernel"])
+            for kernel in report["jit_kernels"]
+            for cause in kernel["causes"]
+        ),
+        *(
+            f"  {count} x a new {argument}, in {kernel['kernel']}"
+            for kernel in report["kernels"]
+            for argument, count in kernel["changed_arguments"].items()
+        ),
+        *([f"recording stopped: {report['stopped_recording']}"] if report["stopped_recording"] else []),
         *([f"stalls: {report['stalls']}"] if report["stalls"] else []),
         *("compiled serially: {kernel}: {reason}".format(**entry) for entry in report["serial_compiles"]),
         *(f"pin never matched: {pin}" for pin in report["unmatched_pins"]),
@@ -242,5 +249,14 @@ def summary(report: Report) -> str:
     return "\n  ".join([f"autopatch report (pid {report['pid']}{rank})", *map(log.printable, lines)])
 
 
+def _function_lines(function: FunctionReport) -> Iterator[str]:
+    yield "function: {function}: {compiles} compiles, {duplicates_avoided} duplicates avoided".format(**function)
+    for cause in function["causes"]:
+        yield f"  {cause['count']} x {' '.join(cause['guard'].split())}"
+
+
 def is_idle(report: Mapping[str, Any]) -> bool:
-    return not any(report.get(field) for field in ("functions", "kernels", "events", "running", "not_compiled"))
+    return not any(
+        report.get(field)
+        for field in ("functions", "kernels", "events", "running", "not_compiled", "stopped_recording")
+    )

@@ -39,6 +39,9 @@ _SHAPE: dict[str, Any] = {
     "host?": str,
     "ready_at?": _Number((int, float, type(None)), 0, 1e11),
     "stalls?": _COUNT,
+    "parent_pid?": _COUNT,
+    "stopped_recording?": str,
+    "libraries?": _ByName(str),
     "compile_seconds?": _SECONDS,
     "patches?": [{"name": str, "state": str, "reason": str}],
     "settings": [{"name": str, "value": _SCALAR}],
@@ -89,14 +92,15 @@ _SHAPE: dict[str, Any] = {
     "events?": [
         dict.fromkeys(_TEXTS, str)
         | dict.fromkeys(("start", "seconds", "waited"), _SECONDS)
-        | {"thread_id": _COUNT, "after_ready?": bool}
+        | {"thread_id": _COUNT, "after_ready?": bool, "call?": str, "with_grad?": bool, "part_of?": str}
+        | {"guards?": [{"kind": str, "source": str, "guard": str}]}
     ],
     "running?": [dict.fromkeys(("kind", "name", "label", "thread", "cause"), str) | {"start": _SECONDS}],
     "not_compiled?": [
         {
             "function": str,
             "label": str,
-            "outcome": _OneOf(("failed", "skipped", "rejected")),
+            "outcome": _OneOf(("failed", "skipped", "rejected", "uncompiled")),
             "reason": str,
             "count": _COUNT,
         }

@@ -11,7 +11,7 @@ from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from autopatch.core import events, log, options
+from autopatch.core import events, log, options, recording
 from autopatch.core.locks import Lock, after_fork
 from autopatch.core.native_threads import start_native_thread
 
@@ -24,10 +24,14 @@ _LONGEST_WAIT = 2.0  # seconds, for a write that decides a gate
 _writing = Lock()
 
 
-def _verdicts() -> list[bool]:
-    """What the gates of `autopatch report` go by. Each of these changes about once in a process."""
-    has_failed = any(outcome != "skipped" for _, outcome in events.not_compiled.copy())
-    return [events.ready_at is not None, process.stalls() > 0, bool(events.limit_hits), has_failed]
+def _verdicts() -> list[object]:
+    """What the gates of `autopatch report` go by. We write the file at once when one of these changes."""
+    is_marked = events.ready_at is not None
+    has_stalled = events.totals["stalls"] or events.under_way()
+    outcomes = {outcome for _, outcome in events.not_compiled.copy()} - {"skipped"}
+    # With no mark, `--ready-at` may later name any moment.
+    progress = bool(has_stalled) if is_marked else events.latest_start
+    return [is_marked, progress, bool(events.limit_hits), outcomes, recording.stopped_by]
 
 
 class _Writer:
@@ -83,7 +87,7 @@ class _Writer:
     def _write(self, destination: str, *, is_last: bool) -> None:
         report = process.build(_patch_statuses())
         if report["rank"] is None:
-            report["rank"] = self.rank  # it outlasts its process group
+            report["rank"] = self.rank  # its process group may have ended
         self.rank = report["rank"]
         is_idle = process.is_idle(report)
         if is_idle and (os.environ.get(_OWNER) != str(os.getpid()) or multiprocessing.parent_process() is not None):
@@ -107,6 +111,7 @@ def arrange(patch_statuses: Callable[[], Sequence[tuple[str, str, str]]]) -> Non
     os.environ.setdefault(_OWNER, str(os.getpid()))
     files.begin_job()
     events.on_event = _notice
+    recording.on_stop[:] = [_notice]
     atexit.register(_end)
     # A forked child of multiprocessing leaves without running atexit.
     multiprocessing.util.register_after_fork(_end, _at_worker_exit)

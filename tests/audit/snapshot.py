@@ -19,8 +19,9 @@ def use_everything(modules):
     import torch
 
     def in_a_block():
-        with torch.compiler.set_stance("fail_on_recompile"):
-            pass
+        for stance in ("fail_on_recompile", "eager_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                pass
 
     for name in ("torch._dynamo", *modules):
         with suppress(ImportError):

@@ -142,7 +142,7 @@ def test_a_default_compile_loads_no_optional_feature():
     """
     loaded = python(code).stdout.split()
     optional = (
-        "reports",
+        "reports.process",
         "doctor",
         "distributed",
         "random",

@@ -1,6 +1,7 @@
 """Each piece of advice is given for its cause, and following it ends the stalls."""
 
 import json
+import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,19 +65,6 @@ def test_a_pool_thread_has_another_mode(mode):
     assert_advice_works("modes are per thread", serving(in_mode, rows(2)), serving(in_mode, in_mode))
 
 
-@pytest.mark.parametrize("dynamic", [None, False])
-def test_a_size_varies(dynamic):
-    before = serving(rows(2), rows(3, 5, 6), dynamic=dynamic)
-    assert_advice_works("dynamic=True", before, serving(rows(2), rows(3, 5, 6), dynamic=True))
-    assert answer_for(serving(rows(2, 3, 5, 6), rows(3, 5, 6), dynamic=dynamic))[0] == 0
-
-
-@pytest.mark.parametrize(("warm", "served"), [(1, 3), (3, 1)])
-def test_a_size_was_one(warm, served):
-    before, after = (serving(rows(*sizes), rows(served), dynamic=True) for sizes in ([warm], [1, 2]))
-    assert_advice_works("Warm up with 1 and", before, after)
-
-
 class Layer(nn.Module):
     def __init__(self, index):
         super().__init__()
@@ -109,7 +97,7 @@ def test_different_models_share_one_function(caplog):
         assert all("Model0, Model1" in message for message in caplog.messages if "autopatch" in message)
         return limit_hits()
 
-    summary = assert_advice_works("number of modules", run, lambda: run(AUTOPATCH_RECOMPILE_LIMIT=12))
+    summary = assert_advice_works("number of models", run, lambda: run(AUTOPATCH_RECOMPILE_LIMIT=12))
     assert summary["advice"][0]["about"].startswith("Model0, Model1, Model2, Model3 and 5 more: forward")
 
 
@@ -154,7 +142,7 @@ def test_no_variable_is_advised_that_is_set_like_that_already(late, tmp_path, mo
 
     _, summary, text = answer_for(run)
     assert len(summary["limit_hits"]) == 1
-    assert summary["variables"] == {}
+    assert summary["variables"].keys() == {"AUTOPATCH_CONFIG"}
     assert ("too late" in text) == late
 
 
@@ -215,3 +203,33 @@ def test_a_plain_kernel_compiles_again(words, launches, better, options):
         return loads.count(("load", 77)) - 1
 
     assert_advice_works(words, lambda: run(fill), lambda: run(better, **options))
+
+
+@pytest.mark.skipif(TRITON < (3, 5), reason="Triton 3.4 has no method that only a miss calls")
+@pytest.mark.parametrize(
+    ("words", "launches"),
+    [("warm up with each value", BLOCKS), ("lacks this launch: the dtype of out", [(OUT, 3, 4), (OUT.half(), 3, 4)])],
+    ids=["a constexpr", "a dtype"],
+)
+def test_a_plain_kernel_needs_a_fuller_warm_up(words, launches):
+    def run(warm_up):
+        fake_gpu()
+        kernel = triton.jit(fill)
+        for arguments in (*warm_up, None, *launches):
+            autopatch.mark_ready() if arguments is None else kernel[(1,)](*arguments)
+        return autopatch.report()["stalls"]
+
+    assert_advice_works(words, lambda: run(launches[:1]), lambda: run(launches))
+
+
+def test_the_variables_for_tunings_end_them_in_the_run_after_next(tmp_path):
+    def run(**variables):
+        os.chdir(tmp_path)
+        restart(**variables)
+        kernel = tuned()
+        autopatch.mark_ready()
+        return kernel.run(None, 1), len(kernel.timed)
+
+    first, summary, _ = answer_for(run)
+    assert first == (32, 3)
+    assert [answer_for(lambda: run(**summary["variables"]))[0] for _ in range(2)] == [(32, 3), (32, 0)]

@@ -150,7 +150,7 @@ def test_a_wrapper_gets_the_name_that_its_user_knows_and_nothing_is_kept_alive(m
     torch.compile(thing, backend="eager")(x)
     first = autopatch.report()["functions"][0]
     assert first["labels"] == [label]
-    assert first["function"].split()[0] in ("wrapper", "inner")
+    assert first["function"].split()[0] == ("forward" if isinstance(thing, torch.nn.Module) else "wrapper")
     references = weakref.ref(thing), weakref.ref(x)
     del thing, x
     torch.compiler.reset(), gc.collect()

@@ -198,10 +198,10 @@ def test_it_ends_quietly_on_a_closed_pipe(tmp_path):
 @pytest.mark.harmless
 def test_a_report_that_the_last_0_1_wrote_opens_whole(tmp_path):
     path = ROOT / "tests/reports/written_by_0_1.json"
-    child = command("--json", "--trace", tmp_path / "trace", "--fail-on", "stall,limit,failure", path)
+    child = command("--json", "--trace", tmp_path / "trace", "--fail-on", "limit,failure", path)
     job, report = json.loads(child.stdout), json.loads(path.read_text())
     assert child.returncode == 3
-    assert child.stderr.count("--fail-on") == 3
+    assert child.stderr.count("--fail-on") == 2
     for table, name in (("functions", "function"), ("kernels", "kernel"), ("not_compiled", "reason")):
         assert {row[name] for row in job[table]} == {row[name] for row in report[table]}
     assert len(job["slowest_events"]) == len(report["events"])

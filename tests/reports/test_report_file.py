@@ -66,6 +66,7 @@ def test_it_is_replaced_once_an_interval_with_no_handler_or_visible_thread(path,
     monkeypatch.setattr(writer, "time", clock)
     restart(AUTOPATCH_REPORT=path)
     (kernel := tuned()).run(None, 0)
+    autopatch.mark_ready()
     wait_until(lambda: resting)
     kernel.run(None, 1)  # the first stall is written at once
     first = path.read_text()

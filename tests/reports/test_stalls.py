@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import NOTHING_REPORTED, fork, messages, on_thread, python, restart
-from torch_support import Backend, new_function, tuned
+from torch_support import Backend, Timer, new_function, tuned
 
 import autopatch
 from autopatch import cli
@@ -115,22 +115,126 @@ def report_text(folder, capsys):
     return capsys.readouterr().out
 
 
-def test_with_no_mark_the_longest_stalls_leave_out_first_calls_as_the_count_does(tmp_path, capsys):
-    torch.compile(layer := torch.nn.Linear(2, 2), backend="eager", dynamic=False)(torch.ones(2))
-    torch.compile(layer, backend="eager", dynamic=False)(torch.ones(3, 2))
-    before, _, after = report_text(tmp_path, capsys).partition("Longest steps of the warm-up:")
-    assert "Stalls:    1 " in before
-    assert before.count("compile of Linear; cause:") == 1
-    assert "compile of Linear; cause: first call" in after
+def gate(folder, gates, *options):
+    return cli.main(["report", "--fail-on", gates, *map(str, options), str(folder)])
+
+
+def test_with_no_mark_there_are_causes_and_advice_but_no_stalls_and_the_gate_asks_for_one(tmp_path, capsys):
+    call_with(2, 3, 4)
+    text = report_text(tmp_path, capsys)
+    assert "Stalls:    0 " in text
+    assert "actual 4" in text
+    assert "dynamic_sources" in text
+    assert (gate(tmp_path, "stall"), gate(tmp_path, "limit")) == (1, 0)
+    assert "mark_ready()" in capsys.readouterr().err
+
+
+def test_a_time_on_the_command_line_stands_for_the_mark(tmp_path, capsys):
+    function, kernel = call_with(2, 3), tuned()
+    kernel.run(None, 1)
+    ready = time.time() + 1e-5
+    function(torch.ones(3)), report_text(tmp_path, capsys)
+    assert gate(tmp_path, "stall", "--ready-at", ready) == 0
+    function(torch.ones(2, dtype=torch.int64)), kernel.run(None, 2), report_text(tmp_path, capsys)
+    assert gate(tmp_path, "stall", "--json", "--ready-at", ready) == 3
+    job = json.loads(capsys.readouterr().out)
+    assert job["stalls"] == 2
+    assert job["retunings"][0]["stalls"] == {"n": 1}
+    assert ["(int64[2])" in row["advice"] for row in job["advice"]] == [True, False]
+    for wrong in (ready * 1000, "nan", "noon", -1):
+        with pytest.raises(SystemExit, match="2"):
+            gate(tmp_path, "stall", "--ready-at", wrong)
+
+
+@pytest.mark.parametrize(("unmarked", "status"), [("the parent", 0), ("a sibling", 1)])
+def test_each_process_needs_a_mark_unless_it_only_warms_up_for_its_children(unmarked, status, tmp_path):
+    def save(name, *sizes):
+        call_with(*sizes)
+        assert autopatch.report()["events"]
+        (tmp_path / name).write_text(json.dumps(autopatch.report()))
+
+    save("1.json", 2) if unmarked == "the parent" else fork(save, "1.json", 2)()
+    fork(save, "2.json", 2, "ready")()
+    assert gate(tmp_path, "stall") == status
+
+
+@pytest.mark.parametrize("switch", ["force_eager", "eager_on_recompile", "disable"])
+def test_no_gate_passes_a_job_in_which_nothing_ran_compiled(switch, tmp_path, capsys):
+    def work():
+        setattr(torch._dynamo.config, switch, True) if switch == "disable" else torch.compiler.set_stance(switch)
+        call_with(2, "ready", 3)
+        assert autopatch.report()["ready_at"]
+        return autopatch.report()
+
+    (tmp_path / "report.json").write_text(json.dumps(fork(work)()))
+    assert [gate(tmp_path, name) for name in ("stall", "limit", "failure")] == [1, 1, 1]
+    assert "nothing ran compiled" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
+@pytest.mark.parametrize("work", ["a compile", "a tuning"])
+def test_work_that_is_cut_short_is_a_stall(work, error):
+    def stop(*args, **kwargs):
+        raise error
+
+    autopatch.mark_ready()
+    with autopatch.watch() as events, pytest.raises(error):
+        call_with(2, backend=stop) if work == "a compile" else tuned(timer=Failing(error)).run(None, 1)
+    assert [event["outcome"] for event in events] == ["interrupted"]
+    assert autopatch.report()["stalls"] == 1
+
+
+class Failing(Timer):
+    def __call__(self, call, quantiles):
+        raise self.favourite
+
+
+WORKER = """
+import os, signal, torch, autopatch
+def backend(graph, inputs):
+    if inputs[0].numel() == 7:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return graph.forward
+model = torch.compile(lambda x: x + 1, backend=backend, dynamic=False)
+model(torch.ones(2)), autopatch.mark_ready(), model(torch.ones(SIZE))
+"""
+SUPERVISOR = """
+    import os, subprocess, sys
+    for size in "72222":
+        worker = os.environ["WORKER"].replace("SIZE", size)
+        if os.environ["HOW"] == "exec":
+            subprocess.run([sys.executable, "-c", worker])
+        elif pid := os.fork():
+            os.waitpid(pid, 0)
+        else:
+            sys.exit(exec(worker))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["fork", pytest.param("exec", marks=pytest.mark.matrix)])
+def test_a_worker_that_was_killed_in_a_compile_fails_the_gate_after_four_replacements(how, tmp_path):
+    python(SUPERVISOR, HOW=how, WORKER=WORKER, AUTOPATCH_REPORT=tmp_path / "report.json")
+    assert gate(tmp_path, "stall") == 3
+
+
+@pytest.mark.parametrize("why", ["not installed", "limit-report"])
+def test_the_calls_say_when_they_see_nothing(why, caplog):
+    autopatch.uninstall() if why == "not installed" else restart(AUTOPATCH_DISABLE=why)
+    autopatch.mark_ready()
+    with autopatch.watch():
+        pass
+    assert [why in message for message in messages(caplog)] == [True, True]
 
 
 @pytest.mark.harmless
-def test_a_gate_does_not_pass_a_process_that_recorded_no_compiles(tmp_path, capsys):
-    restart(AUTOPATCH_DISABLE="limit-report")
+@pytest.mark.parametrize("patch", ["limit-report", "jit-report"])
+def test_a_gate_does_not_pass_a_process_that_recorded_no_compiles(patch, tmp_path, capsys):
+    restart(AUTOPATCH_DISABLE=patch)
     call_with("ready", 2)
     report_text(tmp_path, capsys)
     assert cli.main(["report", "--fail-on", "stall", str(tmp_path)]) == 1
-    assert "limit-report was disabled" in capsys.readouterr().err
+    assert f"{patch} was disabled" in capsys.readouterr().err
 
 
 def failing():
@@ -143,15 +247,19 @@ def at_the_limit():
     call_with(2, 3, "ready")
 
 
+def eager():
+    function = call_with(2, "ready")
+    torch.compiler.set_stance("eager_on_recompile")
+    function(torch.ones(3))
+
+
 JOBS = {
-    "first calls, with no mark": (lambda: (call_with(2), tuned().run(None, 1)), []),
-    "a recompile, with no mark": (lambda: call_with(2, 3), ["stall"]),
-    "a second tuning, with no mark": (lambda: list(map(tuned().run, "xx", (1, 2))), ["stall"]),
     "recompiles before the mark": (lambda: call_with(2, 3, "ready", 3), []),
     "a first call after the mark": (lambda: call_with("ready", 2), ["stall"]),
-    "a limit hit": (at_the_limit, ["limit"]),
-    "a failure": (failing, ["failure"]),
-    "a rejection": (rejected, ["failure"]),
+    "a limit hit": (at_the_limit, ["limit", "uncompiled"]),
+    "a failure": (lambda: (failing(), call_with(2, "ready")), ["failure"]),
+    "a rejection": (lambda: (rejected(), autopatch.mark_ready()), ["failure"]),
+    "an eager call": (eager, ["uncompiled"]),
 }
 
 
@@ -159,9 +267,9 @@ JOBS = {
 def test_each_gate_fails_for_its_own_cause_alone(job, tmp_path):
     work, failing_gates = JOBS[job]
     (tmp_path / "report.json").write_text(json.dumps(fork(lambda: (work(), autopatch.report())[1])()))
-    for gate in ("stall", "limit", "failure"):
-        assert cli.main(["report", "--fail-on", gate, str(tmp_path)]) == (3 if gate in failing_gates else 0), gate
-    assert cli.main(["report", "--fail-on", "Stall, limit,failure", str(tmp_path)]) == (3 if failing_gates else 0)
+    for name in ("stall", "limit", "failure", "uncompiled"):
+        assert gate(tmp_path, name) == (3 if name in failing_gates else 0), name
+    assert gate(tmp_path, "Stall, limit,failure,uncompiled") == (3 if failing_gates else 0)
 
 
 def test_a_stall_that_was_still_running_when_the_process_was_killed_fails_the_gate(tmp_path):

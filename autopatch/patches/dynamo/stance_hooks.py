@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -26,11 +27,17 @@ def new_stances(edits: Edits) -> None:
 def stance_choices(edits: Edits) -> None:
     """Each compiled call passes this. So a patch shares it only once the program has set a stance that needs it."""
 
-    @edits.replacing(sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance")
+    eval_frame = sys.modules["torch._dynamo.eval_frame"]
+
+    @edits.replacing(eval_frame, "_callback_from_stance")
     def callback_from_stance(callback: Any, *args: Any, **kwargs: Any) -> Any:
         attempts_left = _ATTEMPTS
         while True:
+            stance = eval_frame._stance
+            own = stance.__dict__ if isinstance(stance, threading.local) else None
             try:
+                if own is not None:  # a thread's own stance takes a call to find, and dynamo reads it up to five times
+                    own["stance"] = stance.stance
                 chosen = callback_from_stance.__wrapped__(callback, *args, **kwargs)
                 break
             except RuntimeError as error:
@@ -38,6 +45,9 @@ def stance_choices(edits: Edits) -> None:
                 attempts_left -= 1
                 if not attempts_left or not str(error).startswith("invalid torch.compile stance"):
                     raise
+            finally:
+                if own is not None:
+                    own.pop("stance", None)
         for step in after_choice:
             chosen = step(callback, chosen)
         return chosen

@@ -42,3 +42,14 @@ def test_a_synchronize_waits_for_a_capture_that_has_outlasted_a_later_one():
         assert not synchronize.done()
     capturer.result()
     assert synchronize.result() == 0
+
+
+@pytest.mark.harmless
+def test_a_synchronize_of_another_device_does_not_wait():
+    torch._C._accelerator_synchronizeDevice = int
+    restart()
+    pause = Pause()
+    capturer = Task(capture, pause)
+    with pause:
+        assert on_thread(torch._C._accelerator_synchronizeDevice, 1) == 1
+    capturer.result()

@@ -1,9 +1,11 @@
 """`mode="reduce-overhead"` from many threads: torch's real tree manager, on a simulated device."""
 
 import gc
+import sys
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import simulated_device as device
@@ -11,6 +13,7 @@ import torch
 from sample_ops import REQUEST
 from simulated_device import OVERWRITTEN, counts, graphed, part_of_a_step, trees
 from support import LONG, Pause, Task, messages, on_thread, python, restart, result_once_gone, together
+from torch._inductor import compile_fx
 from torch_support import TORCH, backward_on_autograds_thread
 
 can_move = pytest.mark.skipif(TORCH < (2, 13), reason="older releases cannot move an output, so workers get copies")
@@ -497,3 +500,107 @@ def test_graphs_are_handed_on_where_the_first_graph_is_what_imports_the_trees():
         assert hasattr(run, "_autopatch_graph")
     """
     python(code)
+
+
+@can_move
+@pytest.mark.on_stock(OVERWRITTEN)
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_loop_that_keeps_its_last_output_stops_synchronizing(calls):
+    def loop(steps):
+        for value in range(steps):
+            torch.compiler.cudagraph_mark_step_begin()
+            outputs = [model(value + offset) for offset in range(calls)]
+            assert values(kept) == [value + offset for offset in range(len(kept))] or not value
+            kept[:] = outputs
+            Future().set_result(None)
+        return counts["synchronize"], counts["record"]
+
+    model, kept, pool = graphed(), [], ThreadPoolExecutor(1)
+    early, late = pool.submit(lambda: (loop(10), loop(200))).result()
+    assert early == late
+
+
+@can_move
+@pytest.mark.harmless
+def test_a_future_that_resolves_within_a_step_moves_nothing():
+    def step():
+        hidden = first(1)
+        address = hidden.data_ptr()
+        Future().set_result(hidden)
+        return hidden.data_ptr() == address
+
+    first = graphed()
+    assert on_thread(lambda: [step() for _ in range(4)]) == [True] * 4
+    assert not hasattr(Future.set_result, "__wrapped__")
+
+
+def test_a_new_thread_takes_over_the_graphs_of_its_own_device():
+    def on_device(index):
+        facts = {"is_backward": False, "is_inference": True, "stack_traces": [None]}
+        graph = compile_fx.cudagraphify(device.negate, (), device_index=index, **facts)
+        return lambda: [torch.compiler.cudagraph_mark_step_begin() or graph([torch.ones(2)])[0].sum() for _ in range(3)]
+
+    device.install()
+    replicas = [on_device(index) for index in range(3)]
+    for index in (0, 1, 2, 2, 0, 1, 1):
+        on_new_thread(replicas[index])
+    assert (counts["pool"], counts["record"]) == (3, 3)
+
+
+@pytest.mark.on_stock(OVERWRITTEN)
+def test_reuse_can_be_switched_off_alone():
+    restart(AUTOPATCH_DISABLE="cudagraph-reuse")
+    model = graphed()
+    for _ in range(2):
+        assert on_new_thread(lambda: values([model(value) for value in range(4)])) == [1, 2, 3, 4]
+    assert counts["record"] == 2
+    assert live_graphs() == 0
+
+
+@pytest.mark.harmless
+def test_a_workers_reset_frees_its_graphs():
+    def serve_and_reset():
+        for value in range(4):
+            model(value).sum()
+        before = live_graphs()
+        trees.reset_cudagraph_trees()
+        return before, live_graphs()
+
+    model = graphed()
+    assert on_thread(serve_and_reset) == (1, 0)
+
+
+@pytest.mark.harmless
+def test_a_worker_records_without_libcuda():
+    def refuse(event, arguments):
+        if event == "ctypes.dlopen" and "libcuda" in str(arguments[0]):
+            raise OSError("no such file")
+
+    sys.addaudithook(refuse)
+    device.Stream.cuda_stream = device.Stream.device_index = 0
+    model = graphed()
+    assert on_thread(lambda: [model(value)[0].item() for value in range(3)]) == [1, 2, 3]
+
+
+@can_move
+@pytest.mark.on_stock(OVERWRITTEN)
+def test_on_an_untested_release_a_worker_gets_copies_and_the_main_thread_does_not(caplog):
+    torch.__version__ = type(torch.__version__)("2.99.0")
+    restart(AUTOPATCH_STRICT=1)
+    model = graphed()
+    assert values(on_thread(lambda: [model(value) for value in range(5)])) == [1, 2, 3, 4, 5]
+    assert len({model(value).data_ptr() for value in range(6)}) <= 2
+    assert messages(caplog) == []
+
+
+@can_move
+@pytest.mark.parametrize("strict", [0, 1])
+def test_on_an_untested_release_a_worker_is_told_of_outputs_that_we_cannot_copy(strict, caplog):
+    torch.__version__ = type(torch.__version__)("2.99.0")
+    restart(AUTOPATCH_STRICT=strict)
+    model = graphed(kind="forward")
+    model(0).sum()
+    assert messages(caplog) == []
+    with pytest.raises(RuntimeError, match="cannot protect") if strict else nullcontext():
+        on_thread(lambda: [model(0).sum() for _ in range(3)])
+    assert sum("cannot protect" in message for message in messages(caplog)) == 1 - strict

@@ -6,14 +6,16 @@ import errno
 import gc
 import os
 import sysconfig
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import sample_kernels
 import torch
 import triton
-from support import THREADS_INHERIT, Pause, Task, on_thread
+from support import LONG, THREADS_INHERIT, Pause, Task, on_thread
 from torch_support import TRITON, fake_gpu
 from triton.runtime import _allocation
 
@@ -235,3 +237,25 @@ def test_real_errors_surface(code, times, tmp_path):
     inject(os, "replace", code, times, "")
     with pytest.raises(OSError, match=os.strerror(code)):
         launch()
+
+
+@pytest.mark.skipif(TRITON < (3, 5), reason="Triton 3.4 has no method that only a miss calls")
+@pytest.mark.parametrize("fails", [False, True])
+def test_threads_share_a_plain_kernels_compile_and_after_a_failure_try_together(fails):
+    def before_compile(**_):
+        compiles.append(True)
+        if pause(len(compiles) > 1):
+            all_waiters.wait(LONG)
+        if fails:
+            raise ValueError("no kernel")
+
+    fake_gpu()
+    pause, compiles, all_waiters = Pause(), [], threading.Barrier(3)
+    triton.knobs.runtime.jit_cache_hook = before_compile
+    launch = partial(triton.jit(sample_kernels.write_block_size.fn)[(1,)], torch.ones(1), 1, 4)
+    tasks = [Task(launch)]
+    with pause:
+        tasks += [Task(launch).until_blocked() for _ in range(3)]
+        assert len(compiles) == 1
+    assert [type(task.exception(LONG)) for task in tasks] == [ValueError if fails else type(None)] * 4
+    assert len(compiles) == (4 if fails else 1)

@@ -10,7 +10,7 @@ from autopatch.patches.config.explain import Explanation, explain
 from autopatch.patches.config.notes import private_assignments
 
 
-def tell(function: str, limit: str, guard: str) -> None:
+def tell(function: str, limit: str, guard: str, *, is_part: bool) -> None:
     if function in events.limit_hits or len(events.limit_hits) >= events.MOST_ENTRIES:
         return
     in_force = explain(f"dynamo.{limit}")
@@ -31,10 +31,8 @@ def tell(function: str, limit: str, guard: str) -> None:
         _how_to_raise(options.variable_for(limit), in_force),
     ]
     if len(variants.owners) > 1:
-        lines.append(
-            f"{len(variants.owners)} modules share this function, and so this limit. "
-            "If they are layers of one model, compile the whole model instead."
-        )
+        advice = "" if is_part else " If they are layers of one model, compile the whole model instead."
+        lines.append(f"{len(variants.owners)} modules share this function, and so this limit.{advice}")
     for missed in private_assignments():
         if missed.name == in_force.name and isinstance(missed.value, int) and missed.value > in_force.value:
             lines.append(

@@ -7,16 +7,21 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from autopatch.core import events
+from autopatch.core import events, recording
 from autopatch.core.edits import Edits
 from autopatch.core.shapes import expect
 from autopatch.patches.dynamo import entries, frames, stance_hooks
+
+from . import uncompiled
+from .compiles import Compile
+from .failed_guards import Variant
 
 _MESSAGE = "Detected recompile when torch.compile stance is 'fail_on_recompile'"
 
 
 # When a callback raises, dynamo's C code never frees it. So later calls use that one again, by its backend's id.
 _have_raised: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_causes: dict[int, tuple[str, str, dict[str, Any]]] = {}  # by the hash of dynamo's message, which may have user data
 
 
 def rejected_calls(edits: Edits) -> None:
@@ -42,13 +47,30 @@ class _NotingCallback:
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         reject = frames.as_disabled(self._reject) if frames.is_disabling(sys._getframe(1)) else self._reject
+        if uncompiled.has_hit_a_limit:
+            uncompiled.take_back(frame.f_code)
         try:
             return reject(frame, *args, **kwargs)
         except RuntimeError as error:
             if str(error).startswith(_MESSAGE):
                 _have_raised[id(self._callback)] = self
-                failures = str(error).partition("guard failure(s):")[2].split("\n    - ")[1:]  # one for each entry
-                cause = events.first_guard(failures[0] if failures else "", frame.f_code)
-                name = events.function_name(frame.f_code)
-                events.add("compile", name, 0.0, cause, "rejected", reason="the stance is fail_on_recompile")
+                _note(frame, str(error))
             raise
+
+
+@recording.guard
+def _note(frame: Any, message: str) -> None:
+    """A server may reject many calls for one reason, so we look for its cause only once."""
+    key = hash(message)
+    if (known := _causes.get(key)) is None:
+        rejected = Compile(frame.f_code, frame.f_locals)
+        reasons = message.partition("guard failure(s):")[2].split("\n    - ")[1:]  # one for each entry
+        for entry, reason in zip(entries.of(frame.f_code), reasons, strict=False):
+            rejected.variants.append(Variant(entry.guard_manager, frame.f_locals, reason))
+        rejected.find_cause()
+        rejected.scope.close()
+        if len(_causes) >= events.MOST_ENTRIES:
+            _causes.clear()
+        known = _causes[key] = rejected.function.name, rejected.cause, rejected.details
+    name, cause, details = known
+    events.add("compile", name, 0.0, cause, "rejected", reason="the stance is fail_on_recompile", **details)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import threading
 from typing import Any
 
 from autopatch.core.edits import Edits
@@ -21,11 +22,16 @@ _lock = Lock()
 _open: set[Scope] = set()  # the blocks of all workers
 
 
-def _field(name: str) -> property:
-    """Each compiled call reads these several times, so a thread that is in no block calls no other function."""
+class _Field:
+    """Each compiled call reads these, so a thread that is in no block calls no other function."""
 
-    def read(self: _ByThread) -> Any:
-        stance = self.shared
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, by_thread: _ByThread | None, owner: type) -> Any:
+        if by_thread is None:
+            return self
+        stance = by_thread.shared
         if backward.under_way:
             stance = backward.in_force(STANCE, stance)
         else:
@@ -33,17 +39,15 @@ def _field(name: str) -> property:
                 if (found := scope.values.get(STANCE)) is not None:
                     stance = found
                     break
-        return getattr(_in_effect(stance) if "_autopatch_ended_at" in stance.__dict__ else stance, name)
-
-    return property(read)
+        return getattr(_in_effect(stance) if "_autopatch_ended_at" in stance.__dict__ else stance, self.name)
 
 
-class _ByThread:
+class _ByThread(threading.local):
     """Stands in for dynamo's stance while any worker has a block open, and gives each thread its own."""
 
-    stance = _field("stance")
-    skip_guard_eval_unsafe = _field("skip_guard_eval_unsafe")
-    backend = _field("backend")
+    stance = _Field()
+    skip_guard_eval_unsafe = _Field()
+    backend = _Field()
 
     def __init__(self, shared: Any) -> None:
         self.shared = shared
