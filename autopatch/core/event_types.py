@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 Scalar = bool | int | float | str | None
+NUMBERS = ("size", "size 1", "int")  # the kinds of failed guard that `compiler.dynamic_sources` covers
 
 
 class LimitHit(TypedDict):
@@ -46,6 +47,7 @@ class Event(TypedDict):
     with_grad: bool
     part_of: str
     guards: Sequence[FailedGuard]
+    sizes: Sequence[FailedGuard]
     breaks: Sequence[GraphBreak]
 
 
@@ -53,6 +55,7 @@ def copy_of(event: Event) -> Event:
     """Make a copy for the user. We keep tuples, which the garbage collector does not have to visit."""
     copied = event.copy()
     copied["guards"] = [guard.copy() for guard in event["guards"]]
+    copied["sizes"] = [guard.copy() for guard in event["sizes"]]
     copied["breaks"] = [found.copy() for found in event["breaks"]]
     return copied
 

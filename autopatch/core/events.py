@@ -148,6 +148,7 @@ def new(kind: str, name: str, cause: str, outcome: str, seconds: float = 0.0, **
         "with_grad": details.get("with_grad", False),
         "part_of": details.get("part_of", ""),
         "guards": tuple(details.get("guards", ())),
+        "sizes": tuple(details.get("sizes", ())),
         "breaks": tuple(details.get("breaks", ())),
     }
 

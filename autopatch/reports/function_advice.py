@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from autopatch.core.event_types import is_stall
+from autopatch.core.event_types import NUMBERS, is_stall
 
 from . import dynamic_sources
 
 NO_REMEDY = "autopatch has no tested remedy for this. The cause: {}"
-_NUMBERS = {"size", "size 1", "int"}  # `dynamic_sources` covers these kinds
 _FOR_WARM_UP = {"size 1", "shape condition", "argument", "string", "model"}
 _MOST_EVENTS = 200  # of one function
 _MOST_CALLS = 12
@@ -70,7 +69,7 @@ class Recompiles:
                 first_calls.add(call)
             is_wanted = event.get("after_ready") if is_marked else event["guards"]
             if (is_wanted or event["outcome"] == "limit hit") and len(function.events) < _MOST_EVENTS:
-                failed = [_guard(guard, dynamic) for guard in event["guards"]]
+                failed = [_guard(guard, dynamic) for guard in event.get("sizes") or event["guards"]]
                 function.events[event.get("call", ""), event["cause"]] = event | {"failed": failed}
         for entry in report["functions"]:
             function = self._functions[entry["function"]]
@@ -98,13 +97,13 @@ def _guards_of_old(event: dict[str, Any]) -> list[dict[str, str]]:
 
 def _guard(guard: dict[str, str], dynamic: list[str]) -> _Guard:
     """If a number is in `dynamic_sources` and still fixed in the guards, the code itself depends on its value."""
-    is_fixed = guard["kind"] in _NUMBERS and not dynamic_sources.can_add(guard["source"], dynamic)
+    is_fixed = guard["kind"] in NUMBERS and not dynamic_sources.can_add(guard["source"], dynamic)
     return _Guard("shape condition" if is_fixed else guard["kind"], guard["source"], guard["guard"])
 
 
 def _to_make_dynamic(function: _Function) -> list[_Guard]:
     """A lone change to or from a size of 1 needs its own compile in any case."""
-    guards = function.guards(*_NUMBERS)
+    guards = function.guards(*NUMBERS)
     return guards if function.stalls() or function.guards("size", "int") or len(guards) > 1 else []
 
 
@@ -162,7 +161,7 @@ def _advise(function: _Function, *, has_hit_limit: bool) -> Iterator[str]:
 
 def _is_short_last_batch(function: _Function) -> bool:
     """Training has recompiled once, for fewer rows in each of the tensors that differ."""
-    guards = function.guards(*_NUMBERS)
+    guards = function.guards(*NUMBERS)
     events = [event for event in function.events.values() if set(event["failed"]) & set(guards)]
     # We write this text ourselves, before any comment of the user's.
     sizes = [re.match(r"tensor '.*?' size mismatch at index 0\. expected (\d+), actual (\d+)", g.text) for g in guards]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import time
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from autopatch.core.event_types import labelled
@@ -149,14 +151,21 @@ def _differences(job: dict[str, Any]) -> Iterator[str]:
 def _next_steps(job: dict[str, Any]) -> Iterator[str]:
     if job["advice"]:
         yield from ("", "What to do:")
-    for row in job["advice"][: 2 * _MOST_ROWS]:
-        yield f"  {row['about']}"
-        yield f"    {row['advice']}"
+    for about, rows in groupby(job["advice"][: 2 * _MOST_ROWS], key=lambda row: row["about"]):
+        yield f"  {about}"
+        yield from (f"    {row['advice']}" for row in rows)
     if job["variables"]:
         yield from ("", "Next time, set:")
-        yield from (f"  {name}={shlex.quote(value)}" for name, value in job["variables"].items())
+        yield from (f"  {name}={_for_shell(value)}" for name, value in job["variables"].items())
     elif not (job["stalls"] or job["advice"] or job["not_compiled"] or job["limit_hits"]):
         yield from ("", "Nothing to change.")
+
+
+def _for_shell(value: str) -> str:
+    """A guard's source is full of single quotes, which are easier to read between double ones."""
+    if "'" in value and not re.search(r"[$`!\\]", value):
+        return '"' + value.replace('"', '\\"') + '"'
+    return shlex.quote(value)
 
 
 def _short(guard: str) -> str:

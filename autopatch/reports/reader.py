@@ -93,7 +93,7 @@ _SHAPE: dict[str, Any] = {
         dict.fromkeys(_TEXTS, str)
         | dict.fromkeys(("start", "seconds", "waited"), _SECONDS)
         | {"thread_id": _COUNT, "after_ready?": bool, "call?": str, "with_grad?": bool, "part_of?": str}
-        | {"guards?": [{"kind": str, "source": str, "guard": str}]}
+        | {name: [{"kind": str, "source": str, "guard": str}] for name in ("guards?", "sizes?")}
     ],
     "running?": [dict.fromkeys(("kind", "name", "label", "thread", "cause"), str) | {"start": _SECONDS}],
     "not_compiled?": [

@@ -1,6 +1,7 @@
 """Calls that run uncompiled, past a limit or under `eager_on_recompile`."""
 
 import contextlib
+import importlib
 
 import pytest
 import torch
@@ -100,6 +101,7 @@ def test_guard_collectives_keep_their_hook(when):
         return is_hit and len(votes) != 2  # another rank has missed
 
     votes, backend = [], Backend()
+    importlib.import_module("torch._dynamo.distributed")._GUARD_PG = object()  # as after the first collective
     if when == "before":
         assert native.set_guard_complete_hook(vote) is None
     past_the_limit()

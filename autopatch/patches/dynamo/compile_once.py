@@ -10,6 +10,7 @@ Remove when: dynamo looks again under its lock.
 
 from __future__ import annotations
 
+import sys
 from threading import get_ident
 from typing import Any
 
@@ -27,8 +28,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
 
     def reuse_or_compile(converter: Any, /, frame: Any, *args: Any, **kwargs: Any) -> Step:
         lookup = entries.current_lookup()
-        # With compiler collectives, a rank that skipped a compile would leave the others waiting.
-        if lookup is None or convert_frame.config.enable_compiler_collectives:
+        if lookup is None or _ranks_compile_together(convert_frame):
             return (yield)
         entries.wait_until_filed()
         duplicate_entries.invalidate_those_that_never_match(frame.f_code)
@@ -52,6 +52,12 @@ def apply(convert_frame: Any, edits: Edits) -> None:
 
     edits.share(entries.cache_entries, convert_frame)
     frames.wrap_conversion(edits, reuse_or_compile)
+
+
+def _ranks_compile_together(convert_frame: Any) -> bool:
+    """With compiler collectives or guard collectives, a rank that skipped a compile could leave the others waiting."""
+    guard_group = getattr(sys.modules.get("torch._dynamo.distributed"), "_GUARD_PG", None)
+    return bool(convert_frame.config.enable_compiler_collectives) or guard_group is not None
 
 
 def _stop_reordering(edits: Edits) -> None:

@@ -76,7 +76,7 @@ def _note_compile(
 def _note_variant(guard_manager: Any, code: Any, f_locals: Any, *args: Any, **kwargs: Any) -> Step:
     """Before a recompile, dynamo asks why each of the function's variants does not fit."""
     reason = yield
-    if (current := scope_value(Compile)) and not current.cause:
+    if reason and (current := scope_value(Compile)) and not current.cause:
         current.variants.append(Variant(guard_manager, f_locals, reason))
     return reason
 

@@ -60,7 +60,7 @@ class Compile:
     def find_cause(self) -> None:
         assert self.code is not None
         self.function = calls.describe(self.code, self.variables)
-        failures = failed_guards.of_nearest(self.variants)
+        failures, sizes = failed_guards.find_nearest(self.variants)
         self.variants.clear()
         is_another_model = any(one.kind == "model" and id(one.value) == self.function.module for one in failures)
         if is_another_model and self.function.is_behind_wrapper and not self.hit_limit:
@@ -69,6 +69,7 @@ class Compile:
         guards = [_without_strings(failure, keywords) for failure in failures]
         self.cause = _cause(guards)
         self.details = {"label": self.function.label, "guards": tuple(guards)}
+        self.details["sizes"] = tuple(_without_strings(failure, keywords) for failure in sizes)
         if (wrapper := calls.compiled_call(sys._getframe())) is not None:
             variables = wrapper.f_locals
             compiled, _ = calls.compiled_function(variables.get("fn"))
@@ -150,10 +151,12 @@ def _without_strings(failure: failed_guards.Failure, keywords: str) -> FailedGua
 def _cause(guards: list[FailedGuard]) -> str:
     """List the guards, and then torch's comment on the user's line for the first that has one."""
     parts = [guard["guard"].partition("  # ") for guard in guards]
-    more = [f"and {len(guards) - _MOST_IN_A_CAUSE} more"] * (len(guards) > _MOST_IN_A_CAUSE)
-    conditions = "; ".join([*(condition.strip() for condition, _, _ in parts[:_MOST_IN_A_CAUSE]), *more])
+    shown = [condition.strip() for condition, _, _ in parts]
+    if len(shown) > _MOST_IN_A_CAUSE:  # then one layer stands for all
+        shown = list({re.sub(r"\d+", "", text): text for text in shown}.values())[:_MOST_IN_A_CAUSE]
+        shown.append(f"and {len(guards) - len(shown)} more")
     comment = next((f"  # {comment}" for _, _, comment in parts if comment), "")
-    return conditions + comment or "first call"
+    return "; ".join(shown) + comment or "first call"
 
 
 def _graph_breaks() -> list[Any]:

@@ -9,8 +9,10 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
+
+from autopatch.core.event_types import NUMBERS
 
 from . import sources
 from .sources import Unknown
@@ -38,27 +40,44 @@ class Variant(NamedTuple):
     reason: str  # dynamo's text on its first failed guard
 
 
-def of_nearest(variants: list[Variant]) -> list[Failure]:
-    """Of several with the fewest failed guards, take the one that ran last."""
+class Nearest(NamedTuple):
+    failures: list[Failure]
+    # Those of a variant that differs only in sizes and ints, if the nearest does not, as when a KV cache has grown.
+    sizes: list[Failure]
+
+
+def find_nearest(variants: list[Variant]) -> Nearest:
+    """Of several variants with the fewest failed guards, take the one that ran last."""
     nearest: list[Failure] = []
+    sizes: list[Failure] = []
     for variant in variants:
         with sys.modules["torch"]._C.DisableTorchFunction():
-            failures = _of(variant, most=len(nearest) or _MOST)
+            failures = _of(variant, most=len(nearest) or _MOST, wants_sizes=not sizes)
         if not nearest or len(failures) < len(nearest):
             nearest = failures
         if len(nearest) == 1:
-            break
-    return nearest
+            return Nearest(nearest, [])
+        if not sizes and _are_numbers(failures):
+            sizes = failures
+    return Nearest(nearest, [] if _are_numbers(nearest) else sizes)
 
 
-def _of(variant: Variant, most: int) -> list[Failure]:
+def _are_numbers(failures: list[Failure]) -> bool:
+    return all(failure.kind in NUMBERS for failure in failures)
+
+
+def _of(variant: Variant, most: int, *, wants_sizes: bool) -> list[Failure]:
+    """We stop early once this variant can be of no use."""
     first = re.sub(r"^[\w!]+(/\w+)+: ", "", variant.reason.partition("\nUser stack trace")[0].strip())
     found: list[Failure] = []
-    if (root := getattr(variant.guards, "root", None)) is not None:  # or else an object that it guards has been freed
-        names = {"L": variant.locals, "G": variant.guards.global_scope["G"]}
-        found += islice(_below(root, "L", variant.locals, names), most)
-        # Dynamo checks symbolic shapes last, and they mean little while a tensor has another rank.
-        found += islice(_of_shapes(root, names), most - len(found))
+    if scope := getattr(variant.guards, "global_scope", None):  # or else an object that it guards has been freed
+        root = variant.guards.root
+        names = {"L": variant.locals, "G": scope["G"]}
+        for failure in islice(chain(_below(root, "L", variant.locals, names), _of_shapes(root, names)), _MOST):
+            found.append(failure)
+            wants_sizes &= failure.kind in NUMBERS
+            if len(found) >= most and not wants_sizes:
+                break
     if first.startswith("GLOBAL_STATE changed:"):
         changed = first.partition(":")[2].split()
         is_mode = any(name.startswith(("grad_mode", "autocast")) for name in changed)
@@ -119,7 +138,7 @@ def _check(guard: Any, source: str, value: Any) -> Failure | None:
     if name in ("TYPE_MATCH", "ID_MATCH") and condition.startswith("___check"):  # torch's text has only an address
         what = "type" if name == "TYPE_MATCH" else "object"
         condition = f"{source} has changed to another {what}: {type(value).__name__}"
-    actual = f", actual {value}" if kind in ("int", "float") else ""
+    actual = f", actual {value}" if type(value) in (int, float, bool) else ""
     return Failure(kind, source, _plain(condition) + actual + comment, value)
 
 
