@@ -14,7 +14,7 @@ from simulated_device import graphed
 from support import fork, on_thread, restart
 from torch._dynamo import config
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_support import Timer, fake_gpu, new_function, tuned
+from torch_support import Backend, Timer, fake_gpu, new_function, tuned
 
 import autopatch
 
@@ -170,3 +170,15 @@ def test_a_config_that_is_out_of_resources_keeps_no_tensor():
         real_kernel(owner, (16, 32))
 
     assert when_freed(too_large, False) == "at once"
+
+
+@pytest.mark.harmless
+def test_a_reset_frees_the_backends_while_an_idle_worker_lives_on():
+    pool, function, backends = ThreadPoolExecutor(1), new_function(), []
+    for _ in range(3):
+        backends.append(weakref.ref(backend := Backend()))
+        pool.submit(torch.compile(function, backend=backend), torch.ones(1)).result()
+        del backend
+        pool.submit(int).result(), torch.compiler.reset(), gc.collect()
+    assert [reference() for reference in backends[:2]] == [None, None]
+    assert torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__) == []

@@ -1,8 +1,8 @@
 """Patch `safe-reset`: `torch.compiler.reset()` does not crash other threads' calls.
 
 Upstream: it frees a function's cache while their C code may be reading it.
-Patch: if other threads use dynamo, empty the entries instead, and hold on to their parts until no other thread is in a
-compiled call.
+Patch: if other threads use dynamo, empty the entries instead, and free them at the first reset that finds no other
+thread in a compiled call.
 Fallback: stands aside on torch 2.8, and declines if `reset_code` or dynamo's cache entries have changed shape.
 Remove when: torch 2.15 is no longer supported.
 """
@@ -13,6 +13,8 @@ import gc
 import operator
 import sys
 import weakref
+from collections.abc import Iterator
+from itertools import chain, compress
 from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any
@@ -26,6 +28,7 @@ from autopatch.core.steps import Step
 from autopatch.patches.dynamo import duplicate_entries, entries, frames
 
 _MAY_FREE = "whether this reset may free the caches"
+_CALL = operator.methodcaller("__call__")
 
 _callers: set[int] = set()  # threads that we have seen in dynamo
 _in_use: list[Any] = []
@@ -57,11 +60,30 @@ def _look_at_threads(*args: Any, **kwargs: Any) -> Step:
 
 def _in_one_reset(step: Step | None = None) -> Step:
     """Look at the other threads' stacks before and after a whole reset. Doing so for each function would be slow."""
-    may_free = not _others_in_calls() and not _callers - {get_ident()}
+    may_free = not _others_in_calls(_current_frames()) and not _callers - {get_ident()}
     result = yield from Scope({_MAY_FREE: may_free}).around(step)
-    if may_free or not _others_in_calls():
+    if may_free or _free_if_idle():
         _in_use.clear()
     return result
+
+
+def _free_if_idle() -> bool:
+    """Free the caches that we have emptied, unless another thread is in a compiled call."""
+    stacks = _current_frames()
+    if _others_in_calls(stacks) or not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return False
+    codes = list(_emptied.values())
+    try:
+        stacks[get_ident()] = sys._getframe()
+        # These iterators run no Python code. So no thread can enter a call between our second look and the freeing.
+        is_unchanged = map(stacks.__eq__, map(_CALL, [sys._current_frames]))
+        freed = map(frames.native().reset_code, chain.from_iterable(compress([codes], is_unchanged)))
+        has_freed = len(_without_collections(freed)) == len(codes)
+    finally:
+        stacks.clear()  # it holds this frame
+    if has_freed:
+        _emptied.clear()
+    return has_freed
 
 
 def _reset_code(code: CodeType, /) -> Step:
@@ -81,7 +103,7 @@ def _empty(code: CodeType) -> None:
     for entry in entries.of(code):
         guards = entry.guard_manager
         if entry.code is not None:
-            _in_use.extend([entry.code, guards, guards.root, guards.diff_guard_root])
+            _in_use.extend([entry.code, guards, guards.root, guards.diff_guard_root, getattr(entry, "backend", None)])
             duplicate_entries.invalidate(guards, duplicate_entries.uncounted_guards())
         entry.guard_manager._autopatch_uncounted = True
     default = native._FrameAction.DEFAULT
@@ -96,9 +118,8 @@ def _empty(code: CodeType) -> None:
             _regions[context._isolate_recompiles_id] = context
 
 
-def _others_in_calls() -> bool:
+def _others_in_calls(stacks: dict[int, FrameType]) -> bool:
     """Whether another thread is in a compiled call. This also brings `_callers` up to date."""
-    stacks = _current_frames()
     del stacks[get_ident()]
     _callers.intersection_update({*stacks, get_ident()})
     found = False
@@ -113,10 +134,16 @@ def _others_in_calls() -> bool:
 
 
 def _current_frames() -> Any:
-    if sys.version_info[:2] == (3, 11) and gc.isenabled():  # there, a collection inside the call can deadlock
-        # No Python code runs between the three calls, so Ctrl-C cannot leave the collector off.
-        return list(map(operator.methodcaller("__call__"), (gc.disable, sys._current_frames, gc.enable)))[1]
-    return sys._current_frames()
+    return _without_collections(map(_CALL, [sys._current_frames]))[0]
+
+
+def _without_collections(work: Iterator[Any]) -> list[Any]:
+    """On Python 3.11, a collection inside `sys._current_frames` can deadlock.
+
+    No Python code runs between the steps, so Ctrl-C cannot leave the collector off.
+    """
+    restore = gc.enable if gc.isenabled() else tuple
+    return list(chain(map(_CALL, [gc.disable]), work, map(_CALL, [restore])))[1:-1]
 
 
 def _before_compile(
