@@ -23,21 +23,21 @@ class _Thread(threading.local):
         self.is_main = threading.get_native_id() in (threading.main_thread().native_id, os.getpid())
 
 
-_thread = _Thread()
+this_thread = _Thread()
 
 
 def is_main_thread() -> bool:
-    return _thread.is_main
+    return this_thread.is_main
 
 
 def counts_as_main_thread() -> bool:
-    return _thread.is_main or options.current.share == "all"
+    return this_thread.is_main or options.current.share == "all"
 
 
 def is_task(context: Context) -> bool:
     """Whether the running context is a task of the main thread."""
     global main_context
-    if context is main_context or not _thread.is_main:
+    if context is main_context or not this_thread.is_main:
         return False
     if main_context is None and not _was_entered(context) and not _is_in_greenlet():
         main_context = context
@@ -61,7 +61,7 @@ def _is_in_greenlet() -> bool:
 def _become_main_thread() -> None:
     """The thread or task that has forked is the child's main program."""
     global main_context
-    _thread.is_main = True
+    this_thread.is_main = True
     main_context = running_context()
 
 

@@ -8,7 +8,7 @@ import torch
 from support import restart
 from test_advice import answer_for, limit_hits
 from torch import nn
-from torch_support import Backend, new_function
+from torch_support import TORCH, Backend, new_function
 
 import autopatch
 
@@ -228,7 +228,10 @@ def test_a_model_that_is_compiled_whole_is_told_which_call_to_disable():
 
     (hits, result), summary, text = answer_for(lambda: run(False))
     assert hits
-    assert {"compiler.disable" in row["advice"] and "__call__" in row["advice"] for row in summary["advice"]} == {True}
+    assert {"compiler.disable" in row["advice"] and "lookup.name" in row["advice"] for row in summary["advice"]} == {
+        True
+    }
+    assert "in __call__" in summary["advice"][0]["advice"] or TORCH < (2, 9)  # which does not name the line
     assert "whole model" not in text
     assert summary["variables"] == {}
     (hits, same), summary, _ = answer_for(lambda: run(True))

@@ -78,7 +78,7 @@ def _free_if_idle() -> bool:
         # These iterators run no Python code. So no thread can enter a call between our second look and the freeing.
         is_unchanged = map(stacks.__eq__, map(_CALL, [sys._current_frames]))
         freed = map(frames.native().reset_code, chain.from_iterable(compress([codes], is_unchanged)))
-        has_freed = len(_without_collections(freed)) == len(codes)
+        has_freed = len(list(_without_collections(freed))[1:-1]) == len(codes)
     finally:
         stacks.clear()  # it holds this frame
     if has_freed:
@@ -134,16 +134,17 @@ def _others_in_calls(stacks: dict[int, FrameType]) -> bool:
 
 
 def _current_frames() -> Any:
-    return _without_collections(map(_CALL, [sys._current_frames]))[0]
+    return list(_without_collections(map(_CALL, [sys._current_frames])))[1]
 
 
-def _without_collections(work: Iterator[Any]) -> list[Any]:
+def _without_collections(work: Iterator[Any]) -> Iterator[Any]:
     """On Python 3.11, a collection inside `sys._current_frames` can deadlock.
 
-    No Python code runs between the steps, so Ctrl-C cannot leave the collector off.
+    This adds one item before the work and one after it. No Python code runs in between, so
+    Ctrl-C cannot leave the collector off.
     """
     restore = gc.enable if gc.isenabled() else tuple
-    return list(chain(map(_CALL, [gc.disable]), work, map(_CALL, [restore])))[1:-1]
+    return chain(map(_CALL, [gc.disable]), work, map(_CALL, [restore]))
 
 
 def _before_compile(

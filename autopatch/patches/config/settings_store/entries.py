@@ -19,6 +19,7 @@ from autopatch.settings.views import EMPTY, current, is_in_open_patch
 _IMMUTABLE = (int, float, type(None), str, tuple)
 _LIMITS = {("torch._dynamo.config", "recompile_limit"), ("torch._dynamo.config", "accumulated_recompile_limit")}
 _get_view = current.get
+_this_thread = contexts.this_thread
 
 
 class ConfigSetting(Setting, PassesForContextVar):
@@ -50,6 +51,8 @@ class ConfigSetting(Setting, PassesForContextVar):
     def get(self) -> Any:
         view = _get_view()
         is_plain = view is EMPTY or not (self in view.own or self in view.inherited or view.frozen)
+        if is_plain and not _this_thread.is_main and self not in shared and self.last_read.get()[1] is None:
+            return self.base  # a worker has nothing to save here, and torch reads many such settings at each call
         context = running_context()
         if is_plain and context is contexts.main_context and not self.is_raised:
             return self.shared_value

@@ -84,7 +84,7 @@ def _of(variant: Variant, most: int, *, wants_sizes: bool) -> list[Failure]:
         kind = "mode" if is_mode else "threads" if "num_threads" in changed else "other"
         return [Failure(kind, "", first), *(failure for failure in found if not (is_mode and failure.kind == "mode"))]
     # If dynamo's guard is none of these, it is one that we could not check.
-    if any(_plain(failure.source) in _plain(first.partition("  #")[0]) for failure in found):
+    if any(one.source and _plain(one.source) in _plain(first.partition("  #")[0]) for one in found):
         return found
     return [Failure("other", "", first), *found]
 
@@ -146,7 +146,7 @@ def _split(guard: str) -> tuple[str, str]:
     """Split off torch's comment. It follows two spaces, which a string literal of the guard may have too."""
     condition = re.match(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?!\s+# ).)*""", guard, re.DOTALL)[0]  # type: ignore[index]
     comment = guard[len(condition) :].strip().partition(" (HINT: ")[0]
-    return condition, f"  {comment}" if comment else ""
+    return condition.rstrip(), f"  {comment}" if comment else ""
 
 
 def _of_tensor(guard: str, source: str, tensor: Any) -> Failure:
@@ -194,7 +194,10 @@ def _of_shapes(root: Any, names: dict[str, Any]) -> Iterator[Failure]:
     for condition, comment in dict(map(_split, parts)).items():
         try:
             holds, numbers = sources.check_shapes(condition, names)
-        except (Unknown, LookupError):
+        except Unknown:
+            continue
+        except LookupError:
+            yield Failure("argument", "", _plain(condition) + comment)
             continue
         if not holds and numbers:
             source, number = next(iter(numbers.items()))
