@@ -45,5 +45,5 @@ def _requirements(python, torch):
     wanted = {*extras["test"], *(extras["neighbours"] if python == "3.13" else ())}
     wanted.remove("autopatch[triton]")
     if python.endswith("t"):
-        wanted.remove("transformers")  # it needs safetensors, which has no free-threaded wheel
+        wanted -= {"accelerate", "transformers"}  # they need safetensors, which has no free-threaded wheel
     return ["torch" if torch == "newest" else f"torch=={torch}.*", *sorted(wanted)]

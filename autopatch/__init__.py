@@ -140,4 +140,4 @@ def _warn_unless_recording(function: str) -> None:
     from autopatch.lifecycle import switch
 
     if reason := switch.why_not_recording(kernels_too=False):
-        log.suspect(f"{function} sees no compiles, because {reason}")
+        log.warn_once(f"{function} sees no compiles, because {reason}")

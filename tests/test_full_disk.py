@@ -75,7 +75,7 @@ def test_triton_goes_on_for_an_account_with_no_home(tmp_path, caplog):
     assert len(messages(caplog)) == 1
 
 
-def test_where_the_spare_folder_fills_up_too_the_error_names_the_variable(tmp_path):
+def test_where_the_fallback_folder_fills_up_too_the_error_names_the_variable(tmp_path):
     restart(TRITON_CACHE_DIR=tmp_path / "cache")
     refuse_new_files("/", errno.ENOSPC, only_files=True)
     tempfile.tempdir = str(tmp_path)  # or tempfile would try out a file
@@ -93,7 +93,7 @@ def compiles_in_a_tuning():
 
 @pytest.mark.parametrize("only_files", [False, True])
 @pytest.mark.on_stock("OSError")
-def test_the_next_start_finds_tritons_entries_in_the_spare_folder(only_files, tmp_path):
+def test_the_next_start_finds_tritons_entries_in_the_fallback_folder(only_files, tmp_path):
     def start(is_full):
         is_full and refuse_new_files(tmp_path / "cache", errno.ENOSPC, only_files=only_files)
         return compiles_in_a_tuning()
@@ -105,20 +105,20 @@ def test_the_next_start_finds_tritons_entries_in_the_spare_folder(only_files, tm
 
 
 @pytest.mark.parametrize("fault", ["others can write", "another owner", "a link"])
-def test_a_spare_folder_that_is_not_private_is_neither_read_nor_written(fault, tmp_path):
+def test_a_fallback_folder_that_is_not_private_is_neither_read_nor_written(fault, tmp_path):
     def tune_on_a_full_disk():
         refuse_new_files(tmp_path / "cache", errno.ENOSPC)
         tune()
 
     use_folders(tmp_path, TRITON_CACHE_DIR=tmp_path / "cache")
     fork(tune_on_a_full_disk)()
-    (spare,) = tmp_path.glob("autopatch-cache-*")
+    (fallback,) = tmp_path.glob("autopatch-cache-*")
     if fault == "others can write":
-        spare.chmod(0o777)
+        fallback.chmod(0o777)
     elif fault == "a link":
-        spare.rename(tmp_path / "elsewhere"), spare.symlink_to(tmp_path / "elsewhere")
+        fallback.rename(tmp_path / "elsewhere"), fallback.symlink_to(tmp_path / "elsewhere")
     elif os.geteuid() == 0:
-        os.chown(spare, 12345, -1)
+        os.chown(fallback, 12345, -1)
     else:
         pytest.skip("only root can give a folder away")
     with pytest.raises(AssertionError, match="Set TRITON_CACHE_DIR"):

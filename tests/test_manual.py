@@ -95,7 +95,7 @@ APP, TASKS, UNIT_TEST, METRICS = blocks("docs/production.md", "python")
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize(("rows", "status"), [((1, 4, 4, 1), 0), ((1, 7, 4), 3)], ids=["warm traffic", "a new shape"])
 def test_the_gate_of_a_preloaded_gunicorn_server(rows, status, backend, tmp_path):
-    (serve, gate), (warning,) = blocks("docs/production.md", "sh"), blocks("docs/production.md", "text")
+    (serve, gate, _), (warning,) = blocks("docs/production.md", "sh"), blocks("docs/production.md", "text")
     (tmp_path / "app.py").write_text(APP if backend == "inductor" else quickly(APP))
     with server(f"{serve} --bind 127.0.0.1:{(port := free_port())}", tmp_path, "Booting worker", HOME=tmp_path) as log:
         for count in rows:
@@ -130,25 +130,45 @@ def test_celerys_forked_workers_inherit_the_code_and_the_mark(tmp_path):
     assert ["actual 7" in cause for cause in stalls()] == [True]
 
 
-def test_the_unit_test_passes_for_a_warm_shape_alone(tmp_path):
-    def run_it(code):
-        exec(code, namespace := {})
-        namespace["test_warm_traffic_compiles_nothing"]()
-
-    (tmp_path / "app.py").write_text(quickly(APP))
-    sys.path.insert(0, str(tmp_path))
-    run_it(UNIT_TEST)
-    with pytest.raises(AssertionError):
-        run_it(UNIT_TEST.replace("predict(4)", "predict(5)"))
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
+def test_the_budget_holds_for_other_lengths_but_not_for_one_token(tmp_path):
+    one_token = UNIT_TEST[UNIT_TEST.index("@pytest.mark") :].replace("(20)", "(1)").replace("every_length", "one_token")
+    (tmp_path / "test_encoder.py").write_text(quickly(f"{UNIT_TEST}\n{one_token}"))
+    printed = run(sys.executable, "-m", "pytest", "-q", cwd=tmp_path, check=False).stdout
+    assert "1 failed, 1 passed" in printed, printed
+    assert_has(printed, "compile of BertModel: forward\ncalled at ...test_encoder.py:... with (int64[1, 1])\nactual 1")
 
 
-def test_prometheus_scrapes_what_the_handler_counts():
-    exec(METRICS.replace("9400", str(port := free_port())), {})
-    kernel = tuned()
-    kernel.run(None, 1), autopatch.mark_ready(), kernel.run(None, 2)
-    series = dict(re.findall(r'total\{after_ready="(\w+)",kind="tuning"\} (.*)', get(port, "/metrics")))
-    assert float(series["False"]) > 0
-    assert float(series["True"]) == autopatch.report()["events"][-1]["seconds"]
+@pytest.mark.slow
+def test_prometheus_scrapes_the_sum_of_two_worker_processes(tmp_path):
+    def tuning_seconds():
+        series = re.findall(r'total\{after_ready="True",kind="tuning"\} (.*)', get(port, "/metrics"))
+        return float(series[0])
+
+    work = """
+import json, os, autopatch, torch_support
+autopatch.mark_ready(), torch_support.tuned().run(None, 1)
+open(f"{os.getpid()}.seconds", "w").write(str(sum(event["seconds"] for event in autopatch.report()["events"])))
+"""
+    (tmp_path / "metrics.py").write_text(METRICS + work)
+    command = f"{blocks('docs/production.md', 'sh')[2]} --host 127.0.0.1 --port {(port := free_port())}"
+    with server(command, tmp_path, "startup complete", TMPDIR=tmp_path) as log:
+        wait_until(lambda: sum(bool(path.read_text()) for path in tmp_path.glob("*.seconds")) == 2)
+        assert tuning_seconds() == pytest.approx(sum(float(path.read_text()) for path in tmp_path.glob("*.seconds")))
+        assert tuning_seconds() > 0
+    assert "died" not in "".join(log)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("accelerate"), reason="needs transformers and accelerate")
+def test_the_trainer_under_torchrun(tmp_path):
+    (program,), (commands,) = blocks("docs/training.md", "python"), blocks("docs/training.md", "sh")
+    (tmp_path / "train.py").write_text(program.replace("torch_compile=True", "torch_compile_backend='eager'"))
+    commands = commands.replace("torchrun", f"torchrun --master-addr 127.0.0.1 --master-port {free_port()}")
+    printed = run("sh", "-ec", commands, cwd=tmp_path, **COMMANDS).stdout
+    assert_has(printed, "GPT2LMHeadModel: forward\nNo function hit a limit")
+    assert {json.loads(path.read_text())["rank"] for path in tmp_path.glob("run/*.json")} == {0, 1}
 
 
 @pytest.mark.slow

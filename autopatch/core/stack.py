@@ -6,7 +6,12 @@ import os
 import sys
 from types import FrameType
 
-_LIBRARIES = ("<frozen", os.path.dirname(os.__file__), *(path for path in sys.path if path.endswith("-packages")))
+_LIBRARIES = (
+    "<frozen",
+    os.path.dirname(os.__file__),
+    os.path.join(sys.prefix, "bin"),  # of commands such as pytest
+    *(path for path in map(str, sys.path) if path.endswith("-packages")),
+)
 
 
 def caller() -> FrameType:

@@ -82,7 +82,7 @@ def ask(choice: ChoiceKey, fits: Fits) -> Answer | None:
 
 
 def is_answered(choice: ChoiceKey, fits: Fits) -> bool:
-    """Whether `ask` will spare the tuning."""
+    """Whether `ask` will make the tuning needless."""
     first = options.current.unpinned == "first"
     return first or bool(in_force.answer(choice, fits) or agreement.look_up_answer(choice, fits))
 

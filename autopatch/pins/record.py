@@ -95,18 +95,18 @@ def _append(path: str, pin: Pin, seen: _Seen) -> None:
 def _replace(path: str, pins: list[Pin]) -> None:
     data = (_HEADER + pin_file.render(pins)).encode()
     _check_size(path, len(data))
-    draft = f"{path}.tmp"
+    temporary = f"{path}.tmp"
     try:
-        with open(draft, "wb") as out:
+        with open(temporary, "wb") as out:
             out.write(data)
             out.flush()
             os.fsync(out.fileno())
         if os.path.exists(path):
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
+            shutil.copymode(path, temporary)
+        os.replace(temporary, path)
     finally:
         with suppress(FileNotFoundError):
-            os.remove(draft)
+            os.remove(temporary)
     _seen[path] = _Seen()
     _seen[path].note(pins, data)
 

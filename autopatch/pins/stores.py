@@ -48,7 +48,7 @@ class Connection:
             except Exception as error:
                 outcome.append(error)
 
-        # A stalled server outlasts the store's own timeout, so the deadline comes from outside the call.
+        # The store's own timeout does not cover a stalled server, so the deadline comes from outside the call.
         helper = threading.Thread(target=work, name="autopatch-store", daemon=True)
         start = time.monotonic()
         helper.start()

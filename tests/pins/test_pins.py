@@ -1,5 +1,7 @@
 """Pins on Triton's real autotuner."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import triton
@@ -206,3 +208,10 @@ def test_under_torch_compile_only_a_pin_with_no_key_narrows_the_grid(use_pins):
     name = 'kernel = "sample_kernels.write_block_size"'
     use_pins(f"{name}; config = {{ B = 64 }}", f"{name}; config = {{ B = 16 }}; key = {{ n = 1 }}")
     assert grid_under_torch_compile() == [[64]]
+
+
+def test_a_pin_file_that_0_2_recorded_still_decides():
+    restart(AUTOPATCH_PINS=Path(__file__).with_name("written_by_0_2.toml"), AUTOPATCH_UNPINNED="error")
+    kernel = tuned(timer=Timer(favourite=64))
+    assert [kernel.run(None, n) for n in (1, 3, 4, 5, 6)] == [32] * 5
+    assert kernel.timed == []

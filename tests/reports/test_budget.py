@@ -7,7 +7,7 @@ import pytest
 import sample_kernels
 import torch
 from support import Pause, Task, on_thread, python, restart, run
-from torch_support import TRITON, Backend, fake_gpu, new_function, tuned
+from torch_support import TORCH, TRITON, Backend, fake_gpu, new_function, tuned
 
 import autopatch
 
@@ -45,7 +45,7 @@ def test_the_message_has_each_cause_in_full_with_the_users_line():
     assert "compiles: 1, but the budget is 0" in message
     assert "expected 2, actual 5" in message
     assert "scale == 2, actual 3" in message
-    assert "on and on and on" in message
+    assert "on and on and on" in message or TORCH < (2, 9)  # whose guards do not quote the line
     assert f"called at {__file__}:{model.__code__.co_firstlineno + 5} with (float32[5], scale=int)" in message
 
 

@@ -206,3 +206,19 @@ def test_a_report_that_the_last_0_1_wrote_opens_whole(tmp_path):
         assert {row[name] for row in job[table]} == {row[name] for row in report[table]}
     assert len(job["slowest_events"]) == len(report["events"])
     assert [row["about"] for row in job["advice"]] == ["embed (app.py:6)", "torch_support.block_size"]
+
+
+@pytest.mark.harmless
+def test_a_report_that_0_2_wrote_opens_whole_and_keeps_the_advice_that_needs_no_new_facts(tmp_path):
+    path = ROOT / "tests/reports/written_by_0_2.json"
+    child = command("--json", "--trace", tmp_path / "trace", "--fail-on", "stall,limit,failure", path)
+    job, report = json.loads(child.stdout), json.loads(path.read_text())
+    assert (child.returncode, child.stderr.count("--fail-on")) == (3, 3)
+    assert job["stalls"] == report["stalls"]
+    for table, name in (("functions", "function"), ("kernels", "kernel"), ("limit_hits", "function")):
+        assert {row[name] for row in job[table]} == {row[name] for row in report[table]}
+    advice = " ".join(row["advice"] for row in job["advice"])
+    assert all(words in advice for words in ("modes are per thread", "4 times for a new n", "no tested remedy"))
+    assert job["variables"]["AUTOPATCH_RECOMPILE_LIMIT"] == "16"
+    assert "app.py:8" in command(path).stdout
+    assert command("--fail-on", "uncompiled", path).returncode == 1

@@ -21,7 +21,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from autopatch.core import cache_files, spare_folder
+from autopatch.core import cache_files, fallback_folder
 from autopatch.core.edits import Edits
 from autopatch.core.errors import Declined
 from autopatch.core.shapes import expect
@@ -86,7 +86,7 @@ def _open_folder(manager: Any, /, *args: Any, **kwargs: Any) -> Step:
     try:
         yield from _retrying()
     except OSError as error:
-        _move_to_spare_folder(manager, error)
+        _move_to_fallback_folder(manager, error)
 
 
 def _put(manager: Any, /, *args: Any, **kwargs: Any) -> Step:
@@ -94,22 +94,22 @@ def _put(manager: Any, /, *args: Any, **kwargs: Any) -> Step:
         try:
             return (yield from _retrying())
         except OSError as error:
-            _move_to_spare_folder(manager, error)  # this raises if the spare folder is the one that is full
+            _move_to_fallback_folder(manager, error)  # this raises if the fallback folder is the one that is full
 
 
-def _move_to_spare_folder(manager: Any, error: OSError) -> None:
+def _move_to_fallback_folder(manager: Any, error: OSError) -> None:
     """Move only this entry, so that everything else in the cache folder is still found."""
     folder, key = os.path.split(manager.cache_dir)
     dump_folder = sys.modules["triton"].knobs.cache.dump_dir
     if os.path.normpath(folder) == os.path.normpath(dump_folder) or artifact_folders.contain(folder):
         raise error  # the user has asked for those files to be there
-    manager.cache_dir = os.path.join(spare_folder.in_place_of(folder, error, "TRITON_CACHE_DIR", key), key)
+    manager.cache_dir = os.path.join(fallback_folder.in_place_of(folder, error, "TRITON_CACHE_DIR", key), key)
 
 
 def _file_if_whole(manager: Any, /, filename: str, *args: Any, **kwargs: Any) -> Step:
     path = yield from _retrying()
     if path is None or cache_files.is_damaged(path):
-        path = spare_folder.twin_of(os.path.join(manager.cache_dir, filename))
+        path = fallback_folder.twin_of(os.path.join(manager.cache_dir, filename))
         return None if path is None or cache_files.is_damaged(path) else path
     return path
 
@@ -117,7 +117,7 @@ def _file_if_whole(manager: Any, /, filename: str, *args: Any, **kwargs: Any) ->
 def _group_if_whole(manager: Any, /, filename: str, *args: Any, **kwargs: Any) -> Step:
     """A group is a kernel's files. Its listing names them by absolute paths."""
     own = os.path.join(manager.cache_dir, f"__grp__{filename}")
-    for listing in filter(None, (own, spare_folder.twin_of(own))):
+    for listing in filter(None, (own, fallback_folder.twin_of(own))):
         listed = _read_listing(listing)
         # The cache folder may have been moved since the listing was written.
         beside = {name: os.path.join(os.path.dirname(listing), name) for name in listed}

@@ -283,7 +283,7 @@ def test_recordings_do_not_pile_up_when_requests_bring_new_sizes():
 
 @pytest.mark.harmless
 def test_a_reset_frees_the_graphs_of_ended_threads():
-    model = graphed()  # inductor's generated module can outlast a reset, and with it the graph
+    model = graphed()  # inductor's generated module can survive a reset, and with it the graph
     for _ in range(3):
         on_new_thread(lambda: model(0).sum())
     torch.compiler.reset(), trees.reset_cudagraph_trees()

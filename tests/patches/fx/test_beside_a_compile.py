@@ -282,7 +282,7 @@ def test_a_warm_call_does_not_wait_for_a_trace_that_wraps_what_it_guards_on(func
     assert len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)) == 2
     trace = Task(in_symbolic_trace, pause := Pause())
     with pause:
-        cold = Task(warm, torch.ones(3)).until_blocked()  # the spare entry keeps its other guards
+        cold = Task(warm, torch.ones(3)).until_blocked()  # the duplicate entry keeps its other guards
         assert not cold.done()
     assert cold.result().tolist() == [2] * 3
     assert len(backend.graphs) == 2

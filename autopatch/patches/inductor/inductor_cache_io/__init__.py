@@ -15,7 +15,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from autopatch.core import cache_files, spare_folder
+from autopatch.core import cache_files, fallback_folder
 from autopatch.core.edits import Edits
 from autopatch.core.shapes import expect
 from autopatch.core.steps import Step, with_arguments
@@ -73,7 +73,7 @@ def _write_graph(graph: Any, /, *args: Any, **kwargs: Any) -> Step:
 def _read_best_config(cache: Any, /, key: str) -> Step:
     if not key.endswith(".best_config"):
         return (yield)
-    path = key if os.path.exists(key) else spare_folder.twin_of(key) or key
+    path = key if os.path.exists(key) else fallback_folder.twin_of(key) or key
     return None if cache_files.is_damaged(path) else (yield with_arguments(cache, path))
 
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from autopatch.core import cache_files, spare_folder
+from autopatch.core import cache_files, fallback_folder
 from autopatch.core.steps import Step, pass_on, with_arguments
 from autopatch.patches import artifact_folders
 
@@ -29,7 +29,7 @@ def _move(error: OSError, folder: str | None = None) -> None:
     folder = folder or os.environ.get(_VARIABLE)  # inductor's first use sets the variable
     if not folder or artifact_folders.contain(folder):
         raise error
-    os.environ[_VARIABLE] = spare_folder.in_place_of(folder, error, _VARIABLE)
+    os.environ[_VARIABLE] = fallback_folder.in_place_of(folder, error, _VARIABLE)
 
 
 def writable_lock_dir(*args: Any, **kwargs: Any) -> Step:
@@ -50,7 +50,7 @@ def move_if_linker_could_not_write(output: str, source: str) -> bool:
         return False
     library = _library_of(source)
     lines = [line for line in output.splitlines() if library in line or "final link failed" in line]
-    for code in spare_folder.CANNOT_WRITE:
+    for code in fallback_folder.CANNOT_WRITE:
         if any(os.strerror(code) in line for line in lines):
             _move(OSError(code, os.strerror(code)))
             return True
@@ -61,10 +61,10 @@ def source_with_library(source: str) -> str:
     """Inductor looks for a library beside its source. So return the other folder's source if only that is built."""
     if not source.endswith(".cpp") or os.path.exists(_library_of(source)) or artifact_folders.contain(source):
         return source
-    library = spare_folder.twin_of(_library_of(source))
+    library = fallback_folder.twin_of(_library_of(source))
     if library is None or cache_files.is_damaged(library):
         return source
-    return spare_folder.twin_of(source) or source
+    return fallback_folder.twin_of(source) or source
 
 
 def _library_of(source: str) -> str:
@@ -74,7 +74,7 @@ def _library_of(source: str) -> str:
 def graphs_of_both_folders(cache_class: Any, /, local: bool, remote_cache: Any, key: str) -> Step:
     """This serves both inductor's graph cache and AOTAutograd's. Each returns an iterator over its entries."""
     entries = yield
-    if folder := local and spare_folder.twin_of(cache_class._get_tmp_dir_for_key(key)):
+    if folder := local and fallback_folder.twin_of(cache_class._get_tmp_dir_for_key(key)):
         in_twin = type(cache_class.__name__, (cache_class,), {"_get_tmp_dir_for_key": staticmethod(lambda _: folder)})
         return itertools.chain(entries, (yield with_arguments(in_twin, True, None, key)))
     return entries

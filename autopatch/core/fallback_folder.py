@@ -25,16 +25,16 @@ def in_place_of(folder: str, error: OSError, variable: str, entry: str = "") -> 
         os.makedirs(root, mode=0o700, exist_ok=True)
         if not _is_private(root):
             raise PermissionError(errno.EACCES, f"another user owns {root}, or can write to it")
-        spare = _prefix() + os.path.abspath(folder).removeprefix(os.sep)
-        if not _is_spare(folder):
-            os.makedirs(os.path.join(spare, entry), exist_ok=True)
+        fallback = _prefix() + os.path.abspath(folder).removeprefix(os.sep)
+        if not _is_fallback(folder):
+            os.makedirs(os.path.join(fallback, entry), exist_ok=True)
     except OSError as second:
         error.strerror = (
             f"{error.strerror}, and no temporary folder can be used ({second.strerror}). "
             f"Set {variable} to another folder"
         )
         raise error from second
-    if _is_spare(folder):
+    if _is_fallback(folder):
         error.strerror = f"{error.strerror}. Set {variable} to a folder that has room"
         raise error
     log.warn_once(
@@ -42,14 +42,14 @@ def in_place_of(folder: str, error: OSError, variable: str, entry: str = "") -> 
         f"Free some space, or set {variable} to another folder.",
         topic=variable,
     )
-    return spare
+    return fallback
 
 
 def twin_of(path: str) -> str | None:
     """Return the same file or folder in the other one of the two folders, if it exists there."""
     path = os.path.abspath(path)
     try:
-        twin = os.sep + path.removeprefix(_prefix()) if _is_spare(path) else _prefix() + path.removeprefix(os.sep)
+        twin = os.sep + path.removeprefix(_prefix()) if _is_fallback(path) else _prefix() + path.removeprefix(os.sep)
         return twin if os.path.exists(twin) and _is_private(_root()) else None
     except OSError:  # there is no temporary folder
         return None
@@ -64,7 +64,7 @@ def _prefix() -> str:
     return os.path.join(_root(), "for-")
 
 
-def _is_spare(path: str) -> bool:
+def _is_fallback(path: str) -> bool:
     return os.path.abspath(path).startswith(_prefix())
 
 
