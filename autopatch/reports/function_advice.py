@@ -12,9 +12,11 @@ from autopatch.core.event_types import NUMBERS, is_stall
 from . import dynamic_sources
 
 NO_REMEDY = "autopatch has no tested remedy for this. The cause: {}"
+_LAST_BATCH = "A batch had fewer rows than the ones before, as an epoch's last batch has."
 _FOR_WARM_UP = {"size 1", "shape condition", "argument", "string", "model"}
 _MOST_EVENTS = 200  # of one function
 _MOST_CALLS = 12
+_MOST_WRAPPERS = 3
 
 
 class Remedies(NamedTuple):
@@ -37,7 +39,7 @@ class _Function:
         self.modules = 0
         self.classes: set[str] = set()
         self.is_across_threads = False
-        self.is_compiled_anew = False  # it had two first calls with the same arguments, as after a reset
+        self.is_compiled_anew = False  # the same call was its first call again, as after a reset
 
     def guards(self, *kinds: str) -> list[_Guard]:
         return [guard for event in self.events.values() for guard in event["failed"] if guard.kind in kinds]
@@ -57,16 +59,17 @@ class Recompiles:
         is_marked = report.get("ready_at") is not None
         dynamic = dynamic_sources.in_force(report)
         self._already_dynamic.update(dict.fromkeys(dynamic))
-        first_calls = set()
+        first_calls: defaultdict[Any, list[bool]] = defaultdict(list)
         for event in report.get("events", ()):
             if event["kind"] != "compile" or event["outcome"] in ("shared", "failed"):
                 continue
             function = self._functions[event["name"]]
             event = {"guards": _guards_of_old(event)} | event
             if event["cause"] == "first call":
-                call = event["name"], event["label"], event.get("call")
-                function.is_compiled_anew |= call in first_calls
-                first_calls.add(call)
+                earlier = first_calls[event["name"], event["label"], event.get("call")]
+                earlier.append(is_stall(event))
+                # A model and the wrappers around it have one name, so one call may have a few such events.
+                function.is_compiled_anew |= len(set(earlier)) > 1 or len(earlier) > _MOST_WRAPPERS
             is_wanted = event.get("after_ready") if is_marked else event["guards"]
             if (is_wanted or event["outcome"] == "limit hit") and len(function.events) < _MOST_EVENTS:
                 failed = [_guard(guard, dynamic) for guard in event.get("sizes") or event["guards"]]
@@ -83,6 +86,9 @@ class Recompiles:
             for name, function in self._functions.items()
             for text in _advise(function, has_hit_limit=name in at_limit)
         ]
+        # A short batch passes through each part of a model, and is worth telling once.
+        repeated = [pair for pair in advice if pair[1].startswith(_LAST_BATCH)][1:]
+        advice = [pair for pair in advice if pair not in repeated]
         varying = [guard.source for function in self._functions.values() for guard in _to_make_dynamic(function)]
         patterns = dynamic_sources.patterns(varying)
         hopeless = {name for name, function in self._functions.items() if _floats(function) or _by_layer(function)}
@@ -166,14 +172,14 @@ def _is_short_last_batch(function: _Function) -> bool:
     # We write this text ourselves, before any comment of the user's.
     sizes = [re.match(r"tensor '.*?' size mismatch at index 0\. expected (\d+), actual (\d+)", g.text) for g in guards]
     is_shorter = all(found and int(found[2]) < int(found[1]) for found in sizes)
-    is_training = len(events) == 1 and events[0].get("with_grad") and not function.is_across_threads
-    return bool(is_training and is_shorter and len(function.stalls()) <= is_stall(events[0]))
+    is_one_call = len({event.get("call") for event in events}) == 1 and all(one in events for one in function.stalls())
+    return bool(is_one_call and is_shorter and events[0].get("with_grad") and not function.is_across_threads)
 
 
 def _for_last_batch(function: _Function) -> str:
     variable = "Set AUTOPATCH_CONFIG as below to compile once for both sizes. " if function.guards("size") else ""
     return (
-        f"A batch had fewer rows than the ones before, as an epoch's last batch has. That costs one more compile. "
+        f"{_LAST_BATCH} That costs one more compile. "
         f"{variable}DataLoader(drop_last=True) avoids it{' too' if variable else ''}, but leaves those rows out."
     )
 
