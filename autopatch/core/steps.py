@@ -38,6 +38,19 @@ def answer(result: Any) -> Step:
     return result
 
 
+def with_ending(step: Step | None, at_end: Callable[[Any, BaseException | None], object]) -> Step:
+    """Run a step, or else the wrapped call. Then show its result or its error to `at_end`."""
+    try:
+        result = (yield) if step is None else (yield from step)
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        at_end(None, error)
+        raise
+    at_end(result, None)
+    return result
+
+
 def make_wrapper(upstream: Callable[..., Any], steps: Sequence[StepFunction]) -> Callable[..., Any]:
     """The first step is the outermost. The sequence may change later, and an empty one only passes calls on."""
 

@@ -54,7 +54,7 @@ def test_each_failure_is_followed_by_what_to_do_in_80_plain_columns():
     assert child.returncode == 1
     assert "\x1b" not in child.stdout
     assert max(map(len, child.stdout.splitlines())) <= 80
-    for advice in ("take it out of AUTOPATCH_DISABLE", "mean dynamo.verbose?", "mean pinned_num_register_threads?"):
+    for advice in ("mean dynamo.verbose?", "mean pinned_num_register_threads?"):
         assert advice in text
     assert text.startswith("The installation has a problem.") and "no C++ compiler at /nonexistent/g++" in text
 
@@ -119,3 +119,11 @@ def test_the_findings_about_the_installation_come_before_the_probes_begin(monkey
     )
     assert cli.main(["doctor"]) == 130
     assert "  - bad\n" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_patches_that_are_left_out_on_purpose_are_no_problem():
+    findings = json.loads(run(*DOCTOR, "--json", AUTOPATCH_ONLY="core", AUTOPATCH_DISABLE="settings-env").stdout)
+    results = {probe["patch"]: probe["on"] for probe in findings["probes"]}
+    assert (results["compile-once"], results["autotune-lock"]) == ("skip", "pass")

@@ -28,13 +28,12 @@ _OUR_FRAMES = 3  # one for each of those functions
 
 
 class Miss:
-    __slots__ = ("began", "callback", "has_hit_limit", "may_restart", "region")
+    __slots__ = ("began", "callback", "may_restart", "region")
 
     def __init__(self, callback: Any, region: int) -> None:
         self.callback = callback  # the one that torch.compile has made
         self.region = region  # we note it now, since up to torch 2.14 another thread's call can change it
         self.began = time.perf_counter()
-        self.has_hit_limit = False
         self.may_restart = False  # whether a step of the miss is ready to begin it again
 
 

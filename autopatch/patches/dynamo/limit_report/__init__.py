@@ -30,6 +30,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
     expect(convert_frame.exc, "SkipFrame", "Unsupported", "UserError")
     expect(sys.modules["torch._dynamo.utils"], "graph_break_reasons")
     expect(frames.native(), "_debug_get_cache_entry_list")
+    past_the_limit = expect(frames.native(), "_FrameAction.RUN_ONLY")
     watch_lookups = edits.share_later(uncompiled.lookups)
     by_stance = {
         "fail_on_recompile": edits.share_later(rejections.rejected_calls),
@@ -40,7 +41,7 @@ def apply(convert_frame: Any, edits: Edits) -> None:
         if uncompiled.has_hit_a_limit:
             uncompiled.take_back(frame.f_code)
         result = yield
-        if frames.here.miss.has_hit_limit:  # type: ignore[union-attr]
+        if getattr(getattr(result, "frame_exec_strategy", None), "cur_action", None) == past_the_limit:
             uncompiled.has_hit_a_limit[:] = [True]
             uncompiled.count_call(uncompiled.PAST_THE_LIMIT, has_event=True)
             watch_lookups()
@@ -87,7 +88,6 @@ def _begin(cache_size: Any, *args: Any, **kwargs: Any) -> Step:
     if (current := scope_value(Compile)) and current.code is not None:
         current.begin(cache_size, verdict)
         if (miss := frames.here.miss) is not None:
-            miss.has_hit_limit = current.hit_limit
             uncompiled.note_warm(miss.callback)
     return verdict
 

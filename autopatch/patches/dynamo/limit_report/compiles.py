@@ -12,7 +12,7 @@ from typing import Any
 from autopatch.core import events, recording, redact
 from autopatch.core.event_types import FailedGuard, GraphBreak
 from autopatch.core.scopes import Scope, scope_value
-from autopatch.core.steps import Step
+from autopatch.core.steps import Step, with_ending
 from autopatch.patches.config import assignments, notes
 from autopatch.patches.dynamo import frames
 
@@ -43,18 +43,7 @@ class Compile:
         self._waited = waited()
 
     def around(self, step: Step | None = None) -> Step:
-        return self.scope.around(self._until_end(step))
-
-    def _until_end(self, step: Step | None) -> Step:
-        try:
-            result = (yield) if step is None else (yield from step)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._end(None, error)
-            raise
-        self._end(result, None)
-        return result
+        return self.scope.around(with_ending(step, self._end))
 
     @recording.guard
     def find_cause(self) -> None:

@@ -15,7 +15,7 @@ from autopatch.core import events, recording
 from autopatch.core.edits import Edits
 from autopatch.core.errors import NotNeeded
 from autopatch.core.scopes import Scope, scope_value
-from autopatch.core.steps import Step
+from autopatch.core.steps import Step, with_ending
 from autopatch.patches.triton import describe
 
 from . import causes
@@ -45,18 +45,7 @@ class _Compile:
         self.began = time.perf_counter()
 
     def around(self, step: Step | None = None) -> Step:
-        return self.scope.around(self._until_end(step))
-
-    def _until_end(self, step: Step | None) -> Step:
-        try:
-            result = (yield) if step is None else (yield from step)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._end(None, error)
-            raise
-        self._end(result, None)
-        return result
+        return self.scope.around(with_ending(step, self._end))
 
     @recording.guard
     def begin(self, jit: Any, specialization: causes.Specialization) -> None:
