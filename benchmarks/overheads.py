@@ -52,10 +52,10 @@ def first_call(contender):
     import torch._inductor.codecache
 
     from autopatch.core import cache_files
-    from autopatch.patches.inductor import inductor_cache_io
+    from autopatch.patches.inductor.inductor_cache_io import damaged_files
 
     model = torch.compile(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.LayerNorm(8)))
-    checks = (cache_files, "is_damaged"), (inductor_cache_io, "_rewrite_if_cut_off")
+    checks = (cache_files, "is_damaged"), (damaged_files, "rewrite_if_cut_off")
     return ratio_for(checks, lambda: model(torch.ones(4, 8)))
 
 
