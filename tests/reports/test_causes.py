@@ -111,3 +111,10 @@ def test_the_summary_at_exit_gives_causes():
         model(torch.ones(2)), model(torch.ones(3))
     """
     assert "1 x tensor 'pixels' size mismatch" in python(code, AUTOPATCH_REPORT=1).stderr
+
+
+def test_a_new_keyword_is_a_matter_of_arguments():
+    function = torch.compile(lambda x, **more: x + sum(value for _, value in more.items()), backend="eager")
+    function(torch.ones(1), a=1), function(torch.ones(1), a=1, b=2)
+    assert {kind for kind, _ in facts()} == {"argument"}
+    assert last_event()["call"] == "(float32[1], a=int, b=int)"

@@ -227,8 +227,7 @@ def test_the_calls_say_when_they_see_nothing(why, caplog):
     assert [why in message for message in messages(caplog)] == [True, True]
 
 
-@pytest.mark.harmless
-@pytest.mark.parametrize("patch", ["limit-report", "jit-report"])
+@pytest.mark.parametrize("patch", [pytest.param("limit-report", marks=pytest.mark.harmless), "jit-report"])
 def test_a_gate_does_not_pass_a_process_that_recorded_no_compiles(patch, tmp_path, capsys):
     restart(AUTOPATCH_DISABLE=patch)
     call_with("ready", 2)

@@ -86,7 +86,8 @@ def _of(variant: Variant, most: int, *, wants_sizes: bool) -> list[Failure]:
     # If dynamo's guard is none of these, it is one that we could not check.
     if any(one.source and _plain(one.source) in _plain(first.partition("  #")[0]) for one in found):
         return found
-    return [Failure("other", "", first), *found]
+    is_dicts_size = re.fullmatch(r"len\(.*\) != \d+", first)  # its manager checks that, and has no guard for it
+    return [Failure("argument" if is_dicts_size else "other", "", first), *found]
 
 
 def _plain(text: str) -> str:
