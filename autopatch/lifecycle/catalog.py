@@ -183,7 +183,7 @@ PATCHES = (
     Patch(
         "stance-blocks",
         "dynamo",
-        "a worker's set_stance block is its own",
+        "a thread's set_stance block is its own",
         on("torch._dynamo.decorators", "torch._dynamo.eval_frame")
         + on("torch._dynamo.utils", do="apply_to_graph_breaks"),
         tested_only=True,
@@ -264,7 +264,7 @@ PATCHES = (
     Patch(
         "cudagraph-copies",
         "cudagraphs",
-        "a worker gets copies of a graph's outputs",
+        "a worker thread gets copies of outputs",
         on(COMPILE_FX) + on(TREES, do="apply_to_trees"),
         Mode("torch up to 2.12, or where cudagraph-sharing declines", _cannot_move_outputs),
     ),

@@ -27,7 +27,7 @@ from .backward import ERROR_ON_GRAPH_BREAK, in_force
 def apply(decorators: Any, edits: Edits) -> None:
     follow_helpers(edits)
     reach_backward_passes = edits.share_later(backward.backward_passes, sys.modules["torch"].autograd)
-    wrap_stances = edits.share_later(stances.workers_stances, decorators)
+    wrap_stances = edits.share_later(stances.stances_by_thread, decorators)
 
     def notice_worker(stance: str) -> None:
         if not counts_as_main_thread():

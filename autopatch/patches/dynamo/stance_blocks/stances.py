@@ -56,7 +56,7 @@ class _ByThread(threading.local):
         return repr(_in_effect(backward.in_force(STANCE, self.shared)))
 
 
-def workers_stances(decorators: Any, edits: Edits) -> None:
+def stances_by_thread(decorators: Any, edits: Edits) -> None:
     eval_frame = sys.modules[_EVAL_FRAME]
     expect(_ByThread, *(field.name for field in dataclasses.fields(expect(eval_frame, "DynamoStance"))))
     expect(eval_frame, "_stance")
