@@ -100,20 +100,11 @@ def _note_start() -> None:
         latest_start = time.monotonic()
 
 
-def end(scope: Scope, outcome: str, reason: str = "", **details: Any) -> None:
+def end(scope: Scope, outcome: str, reason: str = "") -> None:
     """Note the end of what has begun in this scope, unless that is noted already."""
     if (entry := scope.values.get(RUNNING)) is not None:
         seconds = max(0.0, time.time() - entry["start"])
-        add(
-            entry["kind"],
-            entry["name"],
-            seconds,
-            entry["cause"],
-            outcome,
-            reason=reason,
-            label=entry["label"],
-            **details,
-        )
+        add(entry["kind"], entry["name"], seconds, entry["cause"], outcome, reason=reason, label=entry["label"])
         scope.values.pop(RUNNING, None)
 
 

@@ -12,9 +12,9 @@ from autopatch.core.errors import AutopatchError
 from autopatch.core.event_types import is_stall
 from autopatch.core.options import variable_for
 
-from . import advice, function_advice
+from . import advice
 from .causes import Causes
-from .function_advice import Recompiles
+from .function_advice import Recompiles, Remedies
 from .gates import Evidence
 from .reader import read
 from .ready_at import mark
@@ -162,7 +162,7 @@ def _slowest_first(table: dict[str, Counter[str]], title: str, count: str, secon
     return [{title: name, count: sums[count], seconds: round(sums[seconds], 6)} for name, sums in rows]
 
 
-def _variables(job: _Job, hits: list[dict[str, Any]], remedies: function_advice.Remedies) -> dict[str, str]:
+def _variables(job: _Job, hits: list[dict[str, Any]], remedies: Remedies) -> dict[str, str]:
     """Suggest variables for the next run, leaving out those that have that value already."""
     variables = {}
     if remedies.dynamic_sources:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
 from autopatch.core import events, recording
 from autopatch.core.scopes import Scope, scope_value
-from autopatch.core.steps import Step, pass_on
+from autopatch.core.steps import Step, pass_on, with_ending
 
 from . import kernel_names
 
@@ -20,13 +21,7 @@ def listed_as_running(tuner: Any, method: str) -> Step:
 
     def begin_and_tune() -> Step:
         _begin(scope, tuner)
-        try:
-            return (yield)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            _end_with_error(scope, error)
-            raise
+        return (yield from with_ending(None, partial(_end_if_failed, scope)))
 
     is_tuning = method == "autotune_to_one_config" and not scope_value(kernel_names.IS_CANDIDATE)
     return scope.around(begin_and_tune()) if is_tuning else pass_on()
@@ -38,8 +33,9 @@ def _begin(scope: Scope, tuner: Any) -> None:
 
 
 @recording.guard
-def _end_with_error(scope: Scope, error: BaseException) -> None:
-    events.end(scope, *events.outcome_of(error))
+def _end_if_failed(scope: Scope, result: Any, error: BaseException | None) -> None:
+    if error is not None:
+        events.end(scope, *events.outcome_of(error))
 
 
 @recording.guard

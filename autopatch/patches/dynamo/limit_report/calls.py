@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from autopatch.core import events
 
-from .sources import is_plain_container, is_plain_tensor
+from .sources import is_module, is_plain_container, is_plain_tensor
 
 # Usual names in a decorator's closure.
 _WRAPPED = ("fn", "func", "function", "f", "forward", "module", "model")
@@ -35,15 +35,11 @@ def describe(code: CodeType, variables: dict[str, Any]) -> Function:
     is_method = code.co_varnames[:1] == ("self",) or functions
     for value in (first if is_method else None, *wrapped):
         module = value.__self__ if type(value) is MethodType else value
-        if _is_module(module):
+        if is_module(module):
             is_wrapper = bool(wrapped and code.co_flags & inspect.CO_VARARGS)
             own_code = _innermost(functions[0] if functions else _forward_of(module)) if is_wrapper else None
             return Function(events.function_name(own_code or code), type(module).__name__, id(module), is_wrapper)
     return Function(events.function_name(code), functions[0].__qualname__ if functions else "")
-
-
-def _is_module(value: Any) -> bool:
-    return issubclass(type(value), sys.modules["torch"].nn.Module)  # isinstance could run the user's code
 
 
 def _forward_of(module: Any) -> Any:
@@ -68,7 +64,7 @@ def compiled_call(frame: FrameType | None) -> FrameType | None:
 def compiled_function(fn: Any) -> tuple[Function, CodeType | None]:
     """Describe what the user gave to torch.compile. Also return the code that dynamo compiles first."""
     owner, function = (fn.__self__, fn.__func__) if type(fn) is MethodType else (None, fn)
-    if type(function) is FunctionType and _is_module(owner) and function.__name__.endswith("_call_impl"):
+    if type(function) is FunctionType and is_module(owner) and function.__name__.endswith("_call_impl"):
         function = _forward_of(owner)
     if type(function) is not FunctionType:
         return Function(f"a call of {type(fn).__name__}"), None

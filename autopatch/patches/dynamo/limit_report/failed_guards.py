@@ -124,7 +124,7 @@ def _check(guard: Any, source: str, value: Any) -> Failure | None:
     if name == "TENSOR_MATCH" and (sources.is_plain_tensor(value) or value is None):
         return None if guard(value) else _of_tensor(guard.verbose_code_parts()[0], source, value)
     if name in _BY_IDENTITY:
-        kind = "model" if issubclass(type(value), sys.modules["torch"].nn.Module) else "argument"
+        kind = "model" if sources.is_module(value) else "argument"
         if name == "ID_MATCH" and kind == "argument" and type(value) not in (bool, type(None)):
             kind = "other"  # such as a new function at each call, which no warm-up can cover
     elif name in _OF_CONTAINERS and sources.is_plain_container(value):

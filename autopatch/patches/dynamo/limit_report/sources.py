@@ -26,6 +26,10 @@ def evaluate(source: str, names: dict[str, Any]) -> Any:
     return _value_of(_parse(source), names)
 
 
+def is_module(value: Any) -> bool:
+    return issubclass(type(value), sys.modules["torch"].nn.Module)  # isinstance could run the user's code
+
+
 def is_plain_tensor(value: Any) -> bool:
     torch = sys.modules["torch"]
     return type(value) in (torch.Tensor, torch.nn.Parameter)
